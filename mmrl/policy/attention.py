@@ -5,6 +5,7 @@ Any other forward gets ordinary SDPA, so the model still works by itself.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -16,6 +17,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
+
+from mmrl.policy.remaking import made_from
 
 ATTENTION = "mmrl_shared_prefix"
 
@@ -82,11 +85,21 @@ class PackedLayout:
             pieces.append(_causal(queries[prompt][None], keys[prompt][None], values[prompt][None], scale)[0])
             if any(lengths):
                 # Padding on the right needs no mask, since no real token looks ahead.
-                q, k, v = (pad_sequence(list(x[answers].split(lengths)), True) for x in (queries, keys, values))
-                k = torch.cat([keys[prompt].expand(len(lengths), -1, -1, -1), k], dim=1)
-                v = torch.cat([values[prompt].expand(len(lengths), -1, -1, -1), v], dim=1)
+                q = made_from(partial(_padded, lengths), queries[answers])
+                k, v = (made_from(partial(_after_prompt, lengths), x[prompt], x[answers]) for x in (keys, values))
                 pieces += [row[:length] for row, length in zip(_causal(q, k, v, scale), lengths, strict=True)]
-        return torch.cat(pieces)[None]
+        return made_from(lambda *each: torch.cat(each), *pieces)[None]
+
+
+def _padded(lengths: list[int], answers: Float[Tensor, "token head dim"]) -> Float[Tensor, "answer longest head dim"]:
+    return pad_sequence(list(answers.split(lengths)), batch_first=True)
+
+
+def _after_prompt(
+    lengths: list[int], prompt: Float[Tensor, "prompt kv_head dim"], answers: Float[Tensor, "token kv_head dim"]
+) -> Float[Tensor, "answer key kv_head dim"]:
+    """Each answer's keys or values, after a copy of the prompt's."""
+    return torch.cat([prompt.expand(len(lengths), -1, -1, -1), _padded(lengths, answers)], dim=1)
 
 
 def _causal(

@@ -84,7 +84,7 @@ class _Decoder:
             self.cache.batch_select_indices(torch.searchsorted(self.rows, rows))
             self.rows = rows
         if self.meter:
-            self.meter.start(torch.full_like(rows, -1), torch.zeros_like(rows))
+            self.meter.start_decoding(torch.zeros_like(rows))
         inputs = self.path.adapter.step_inputs(self.prompt, tokens, self.fed)
         self.logits = self.path.call(inputs, self.meter, use_cache=True, **{self.cache_name: self.cache}).logits[:, -1]
         self.fed += 1

@@ -11,6 +11,7 @@ from torch import Tensor
 from mmrl.policy.attention import DecodeLayout, Layout, PackedLayout
 from mmrl.policy.packing import PackedRow, fill_batches, pack, token_budget
 from mmrl.policy.path import Group
+from mmrl.policy.remaking import remaking
 from mmrl.policy.similarity import SimilarityMeter
 from mmrl.policy.tower import Tower
 from mmrl.prompt import Prompt
@@ -69,6 +70,8 @@ class SharedPrefixPath:
     ) -> Float[Tensor, "batch token dim"]:
         """The language model's last hidden states. The meter sees what ``output_hidden_states`` would list."""
         with ExitStack() as hooks:
+            if torch.is_grad_enabled():
+                hooks.enter_context(remaking())
             if meter:
                 meter.observe(embeddings)
                 for layer in self.language_model.layers[:-1]:
@@ -115,7 +118,7 @@ class _Decoder:
         prompt = rows // self.group_size
         self.cache.advance(rows)
         if self.meter:
-            self.meter.start(torch.full_like(prompt, -1), prompt)
+            self.meter.start_decoding(prompt)
         embeddings = self.path.model.get_input_embeddings()(tokens[:, None])
         positions = self.position[prompt, None].expand(self.axes, -1, -1)
         self.logits = self.path.project(self.path.run(embeddings, positions, self.cache, self.meter)[:, 0])

@@ -29,14 +29,16 @@ class SimilarityMeter:
         self.vision_share = 1 / self.vision_owner.bincount()[self.vision_owner, None].float()
         self.total = torch.zeros_like(self.answers, dtype=torch.float32)
         self.depth = 0
-        # A step of decoding is so small that a few operations for each layer would cost more than the arithmetic.
-        self.decoding = bool(self.centres) and len(self.answers) == len(answer_to)
-        self.held: list[Float[Tensor, "*token dim"]] = []
+        self.held: list[Float[Tensor, "*token dim"]] | None = None
+
+    def start_decoding(self, answer_to: Int[Tensor, "live"]) -> None:
+        """Begin a step of decoding. It is so small that working on each layer would cost more than the arithmetic."""
+        self.answer_owner, self.held = answer_to, []
 
     @torch.no_grad()
     def observe(self, hidden: Float[Tensor, "*token dim"]) -> None:
         """Take in the next layer's hidden states."""
-        if self.decoding:
+        if self.held is not None:
             self.held.append(hidden)
             return
         hidden = hidden.flatten(0, -2)
@@ -50,7 +52,7 @@ class SimilarityMeter:
 
     def result(self) -> Float[Tensor, "answer_token"]:
         """The similarity of each answer token in the pass."""
-        if self.decoding:
+        if self.held is not None:
             hidden = normalize(torch.stack(self.held).flatten(1, -2).float(), dim=2)
             return (hidden * torch.stack(self.centres)[:, self.answer_owner]).sum(dim=2).mean(dim=0)
         return self.total / self.depth

@@ -1,0 +1,102 @@
+"""What is dropped in the forward pass comes back to the same bits, and does take less memory."""
+
+import gc
+from contextlib import nullcontext
+
+import pytest
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.functional import silu
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from mmrl import LoRA
+from mmrl.policy import attention, shared
+from mmrl.policy.remaking import made_from, remaking
+from tests.helpers import flat, make_policy, mixed_samples, prepare, random_answers
+
+
+@pytest.fixture(autouse=True)
+def _plain_mask(monkeypatch):
+    """torch's own class for this mask cannot be made under a dispatch mode."""
+    monkeypatch.setattr(attention, "causal_lower_right", lambda q, k: torch.ones(q, k).bool().tril(k - q))
+
+
+class Allocations(TorchDispatchMode):
+    """Follows the memory that operations allocate."""
+
+    def __init__(self):
+        super().__init__()
+        self.storages = {}
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        output = operation(*args, **kwargs or {})
+        if isinstance(output, torch.Tensor) and not operation.is_view:
+            self.storages[StorageWeakRef(output.untyped_storage())] = output.untyped_storage().nbytes()
+        return output
+
+    def held(self):
+        return sum(size for storage, size in self.storages.items() if not storage.expired())
+
+
+@pytest.mark.parametrize(
+    ("options", "mixed", "at_most"),
+    [
+        ({}, False, 0.55),
+        ({}, True, 0.55),
+        ({"lora": LoRA(rank=2)}, False, 0.75),
+        ({"freeze_vision": False}, False, 0.75),
+    ],
+    ids=["float32", "mixed", "lora", "tower"],
+)
+def test_the_gradient_is_the_same_from_less_memory(family, options, mixed, at_most, monkeypatch):
+    policy = make_policy(family, **options)
+    rollouts = random_answers(prepare(policy, mixed_samples()), [[5, 1, 9], [3, 7], [1, 1], [4, 2, 6]])
+    held, gradients = [], []
+    for context in (remaking, nullcontext):
+        monkeypatch.setattr(shared, "remaking", context)
+        with Allocations() as memory, torch.autocast("cpu", enabled=mixed, cache_enabled=False):
+            states, _ = policy.states(rollouts)
+        held.append(memory.held())
+        states.sin().sum().backward()
+        gradients.append(flat(weight.grad for weight in policy.parameters() if weight.grad is not None))
+        policy.zero_grad()
+    assert gradients[0].any()
+    assert torch.equal(*gradients)
+    assert held[0] < at_most * held[1]
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_a_pass_that_is_dropped_frees_its_memory_at_once(tiny, checkpointing):
+    policy = make_policy(tiny(), gradient_checkpointing=checkpointing)
+    rollouts = random_answers(prepare(policy, mixed_samples()[1:2]), [[5, 9]])
+    gc.disable()
+    try:
+        with Allocations() as memory:
+            states, _ = policy.states(rollouts)
+        assert memory.held()
+        del states
+        assert not memory.held()
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [
+        lambda x: (x * x.cos())[1:, ::2].T,
+        lambda x: (x.T * x.T.cos())[1:],
+        lambda x: (x * x.cos()).mul_(x),
+        lambda x: silu(x + 1, inplace=True),
+        lambda x: silu(x).double(),
+        lambda x: (x * x[0]).half().float(),
+        lambda x: x * torch.arange(4.0),
+        lambda x: x * 3,
+        lambda x: made_from(lambda *each: torch.cat(each), x, x[:1])[2:],
+    ],
+)
+def test_views_casts_and_changes_in_place_keep_their_gradient(middle):
+    x = torch.randn(3, 4, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    (expected,) = torch.autograd.grad(middle(x).sin().sum(), x)
+    with remaking():
+        loss = middle(x).sin().sum()
+    assert torch.equal(torch.autograd.grad(loss, x)[0], expected)
