@@ -76,7 +76,7 @@ def _over_vocabulary(
     mask, sampling = rollouts.completion_mask, rollouts.sampling
 
     def chunk(states: Tensor, may_end: Tensor, given: Tensor) -> Tensor:
-        return reduce(policy.vocabulary(policy.path.project(states), may_end, sampling.temperature), given)
+        return reduce(policy.distribution(states, may_end, sampling.temperature), given)
 
     may_end = mask.nonzero()[:, 1] >= sampling.min_new_tokens
     values = policy(lambda: in_chunks(chunk, policy.states(rollouts)[0], may_end, given[mask]))

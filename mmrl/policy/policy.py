@@ -157,7 +157,7 @@ class Policy(nn.Module):
 
     def _score(self, rollouts: Rollouts, signals: Sequence[str]) -> dict[str, Float[Tensor, "batch token"]]:
         def reduce(states: Tensor, tokens: Tensor, may_end: Tensor) -> Float[Tensor, "token value"]:
-            logp = self.vocabulary(self.path.project(states), may_end, rollouts.sampling.temperature)
+            logp = self.distribution(states, may_end, rollouts.sampling.temperature)
             chosen = logp.gather(1, tokens[:, None])
             return torch.cat([chosen, entropy(logp)[:, None]], dim=1) if ENTROPY in signals else chosen
 
@@ -185,6 +185,13 @@ class Policy(nn.Module):
         back = torch.tensor([row for row in order for _ in range(lengths[row])]).argsort(stable=True).to(self.device)
         return states[back], None if measured is None else measured[back]
 
+    def distribution(
+        self, states: Float[Tensor, "token width"], may_end: Bool[Tensor, "token"], temperature: float
+    ) -> Float[Tensor, "token vocabulary"]:
+        """The log-probabilities that these states predict."""
+        logits = self.path.project(states)
+        return self.vocabulary(logits, may_end, temperature, overwrite=logits is not states)
+
     @torch.no_grad()
     def measure(self, rollouts: Rollouts, signals: Sequence[str] = ()) -> Scores:
         """Score any number of answers without gradient, a micro-batch at a time."""
@@ -202,9 +209,7 @@ class Policy(nn.Module):
         """At each token, the KL divergence from its distribution to the one it has after the altered prompt."""
 
         def reduce(states: Tensor, others: Tensor, may_end: Tensor) -> Float[Tensor, "token"]:
-            p, q = (
-                self.vocabulary(self.path.project(x), may_end, rollouts.sampling.temperature) for x in (states, others)
-            )
+            p, q = (self.distribution(x, may_end, rollouts.sampling.temperature) for x in (states, others))
             return (p.exp() * (p - q)).sum(dim=1).clamp(min=0)
 
         self._set_mode()

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -43,9 +44,15 @@ class Vocabulary(nn.Module):
         self.register_buffer("end_ids", torch.tensor(sorted(ends)), persistent=False)
 
     def forward(
-        self, logits: Float[Tensor, "token vocabulary"], may_end: Bool[Tensor, "token"], temperature: float
+        self,
+        logits: Float[Tensor, "token vocabulary"],
+        may_end: Bool[Tensor, "token"],
+        temperature: float,
+        overwrite: bool = False,
     ) -> Float[Tensor, "token vocabulary"]:
-        scaled = logits.float() / (temperature or 1.0)
+        scaled = logits.to(torch.float32, copy=not overwrite)
+        if temperature not in (0, 1):
+            scaled /= temperature
         # A token of probability 0 gets no gradient anyway. Autograd would copy all the logits' gradient for each ban.
         with torch.no_grad():
             scaled.index_fill_(1, self.banned_ids, _BANNED_LOGIT)
@@ -62,8 +69,8 @@ def in_chunks(reduce: Callable[..., Tensor], *per_token: Tensor) -> Tensor:
     """Run a function that goes through the vocabulary on a few tokens at a time.
 
     Its logits are dropped after each chunk and made again in the backward pass, so one chunk of them exists at most.
+    Those of the last chunk, which the backward pass needs first, are kept.
     """
     chunks = list(zip(*(values.split(CHUNK_TOKENS) for values in per_token), strict=True))
-    if len(chunks) > 1 and torch.is_grad_enabled():
-        return torch.cat([checkpoint(reduce, *chunk, use_reentrant=False) for chunk in chunks])
-    return torch.cat([reduce(*chunk) for chunk in chunks])
+    dropping = partial(checkpoint, reduce, use_reentrant=False) if torch.is_grad_enabled() else reduce
+    return torch.cat([*(dropping(*chunk) for chunk in chunks[:-1]), reduce(*chunks[-1])])

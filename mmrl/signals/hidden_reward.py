@@ -58,5 +58,5 @@ def _errors(
     may_end: Bool[Tensor, "token"],
 ) -> Float[Tensor, "token id"]:
     """The one-hot of each token, less the probabilities that it was drawn from."""
-    logp = policy.vocabulary(policy.path.project(states), may_end, temperature)
+    logp = policy.distribution(states, may_end, temperature)
     return (ids[:, None] == sampled).float() - logp[:, sampled].exp()
