@@ -7,7 +7,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mmrl.errors import MMRLError, require
-from mmrl.policy.few_rows import weights_first
+from mmrl.policy.few_rows import few_rows
 from mmrl.policy.policy import ENTROPY, LOGP, SIMILARITY, Policy
 from mmrl.policy.vocabulary import entropy
 from mmrl.prompt import Prompt
@@ -43,7 +43,7 @@ class NativeSampler(Sampler):
         if not prompts:
             return Rollouts.empty(sampling, policy.device)
         size = max(1, self.max_answers // sampling.group_size) if policy.path.shares_prefix else 1
-        with weights_first(policy.model, policy.device):
+        with few_rows(policy.model, policy.device):
             parts = [
                 self._decode(policy, prompts[start : start + size], sampling, SIMILARITY in signals)
                 for start in range(0, len(prompts), size)
@@ -84,18 +84,19 @@ class NativeSampler(Sampler):
             logp = policy.vocabulary(logits, may_end, sampling.temperature)
             tokens = self._choose(logp, draws[rows, step]) if sampling.temperature else logp.argmax(dim=1)
             found["ids"][rows, step] = tokens
-            found["mask"][rows, step] = True
+            found["mask"][:, step].index_fill_(0, rows, True)
             found["logp"][rows, step] = logp.gather(1, tokens[:, None])[:, 0]
             found[ENTROPY][rows, step] = entropy(logp)
-            going = ~torch.isin(tokens, policy.vocabulary.end_ids) & (step + 1 < sampling.max_new_tokens)
+            ended = torch.isin(tokens, policy.vocabulary.end_ids) | (step + 1 == sampling.max_new_tokens)
             if similarity:
                 # A token's similarity is read where it is the input, so an answer's last token is fed too.
                 measured = decoder.feed(rows, tokens)
                 assert measured is not None
                 found[SIMILARITY][rows, step] = measured
-            rows = rows[going]
-            if not len(rows):
+            going = (~ended).nonzero()[:, 0]  # the one time for each token that the host waits for the device
+            if not len(going):
                 break
+            rows = rows[going]
             if similarity:
                 logits = decoder.logits[going]
             else:

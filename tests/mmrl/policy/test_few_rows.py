@@ -1,0 +1,74 @@
+from collections import Counter
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from mmrl.policy import few_rows as module
+from mmrl.policy.few_rows import few_rows
+from mmrl.policy.policy import SIMILARITY
+from mmrl.rollouts import Sampling
+from mmrl.samplers import NativeSampler
+from tests.helpers import make_policy, mixed_samples, prepare
+
+CPU = torch.device("cpu")
+
+
+class Operations(TorchDispatchMode):
+    """Counts casts of matrices, and the operations that would make the host wait for a GPU."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        name = operation.overloadpacket.__name__
+        masked = (
+            name.startswith("index")
+            and isinstance(args[1], list)
+            and any(getattr(index, "dtype", None) == torch.bool for index in args[1])
+        )
+        self.counts["waits"] += masked or name in ("nonzero", "_local_scalar_dense", "bincount", "_unique2")
+        self.counts["casts"] += name == "_to_copy" and isinstance(args[0], nn.Parameter) and args[0].ndim == 2
+        return operation(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("in_slices", [0, 12])
+@pytest.mark.parametrize(("width", "bias"), [(32, True), (48, False), (20, True)])
+@torch.no_grad()
+def test_every_way_to_multiply_gives_the_layers_output(width, bias, in_slices, monkeypatch):
+    monkeypatch.setattr(module, "_IN_SLICES", in_slices)
+    torch.manual_seed(0)
+    layer = nn.Linear(24, width, bias)
+    for rows in (0, 1, 2, 12, 13, 48, 49):
+        inputs = torch.randn(rows, 1, 24)
+        with few_rows(layer, CPU):
+            found = layer(inputs)
+        assert "forward" not in vars(layer)
+        torch.testing.assert_close(found, layer(inputs))
+
+
+def counts_by_length(policy, signals=()):
+    prompts = prepare(policy, mixed_samples()[1:2])
+    for length in (3, 8):
+        with Operations() as seen:
+            NativeSampler()(policy, prompts, Sampling(2, 1.0, length, length), signals)
+        yield seen.counts
+
+
+def test_mixed_precision_casts_a_trained_weight_once_and_keeps_no_stale_copy(tiny):
+    policy = make_policy(tiny())
+    head = policy.model.get_output_embeddings()
+    with torch.autocast("cpu", cache_enabled=False):  # as Lightning sets it
+        short, long = counts_by_length(policy)
+        assert short["casts"] == long["casts"] > 0
+        with torch.no_grad(), few_rows(policy.model, CPU):
+            head.weight.zero_()
+            assert not head(torch.ones(1, head.in_features)).any()
+
+
+@pytest.mark.parametrize("signals", [(), (SIMILARITY,)])
+def test_the_host_waits_once_for_each_token(family, signals):
+    short, long = counts_by_length(make_policy(family), signals)
+    assert long["waits"] - short["waits"] == 8 - 3
