@@ -2,8 +2,8 @@
 
     python benchmarks/step_time.py [--workloads image video long] [--model NAME] [--device cuda] [--dtype bfloat16]
 
-Each trainer has a process of its own, so that its peak memory is its own, and only one works at a time. mmrl's methods
-and the floor's measurements take turns, so that a machine whose speed drifts treats them alike.
+Each trainer has a process of its own, so that its peak memory is its own, and only one works at a time. They take
+their steps in turn, so that a machine whose speed drifts treats them alike.
 """
 
 import argparse
@@ -57,48 +57,51 @@ def take_turns(jobs: dict[str, tuple[str, Workload]], timed: int) -> Reports:
     return {name: each[1:] for name, each in reports.items()}  # the first step also pays for starting up
 
 
-def measure(name: str, workload: Workload, options: argparse.Namespace) -> Reports:
-    reports = {} if options.without_trl else take_turns({"TRL": ("TRL", workload)}, options.trl_steps or options.steps)
-    jobs = {} if options.without_floor else {"floor": ("floor", workload)}
-    jobs["GRPO"] = ("GRPO", workload)
-    jobs |= {label: (method, replace(workload, **changes)) for label, (method, changes) in BESIDE[name].items()}
-    reports |= take_turns(jobs, options.steps)
-    for key in SAME:
-        values = {each: {step[key] for step in reports[each]} for each in ("TRL", "GRPO") if each in reports}
-        if len(set.union(*values.values())) > 1:
-            raise SystemExit(f"The trainers did not do the same work. {key}: {values}")
+def measure(name: str, workload: Workload, options: argparse.Namespace) -> list[Reports]:
+    """GRPO takes turns with TRL, and then with mmrl's other methods. All together would not fit in memory."""
+    grpo = {"GRPO": ("GRPO", workload)}
+    yardsticks = {label: (label, workload) for label in ("TRL", "floor") if label not in options.without}
+    beside = {label: (method, replace(workload, **changes)) for label, (method, changes) in BESIDE[name].items()}
+    if "TRL" in yardsticks:
+        rounds = [take_turns(yardsticks | grpo, options.trl_steps or options.steps)]
+        for key in SAME:
+            values = {each: {step[key] for step in rounds[0][each]} for each in ("TRL", "GRPO")}
+            if len(set.union(*values.values())) > 1:
+                raise SystemExit(f"The trainers did not do the same work. {key}: {values}")
+        rounds += [take_turns(grpo | beside, options.steps)] if beside else []
+    else:
+        rounds = [take_turns(yardsticks | grpo | beside, options.steps)]
     if options.ten_times and (field := TEN_TIMES.get(name)):
         larger = replace(workload, **{field: 10 * getattr(workload, field)})
-        reports |= take_turns({f"GRPO, 10 times the {field.replace('_', ' ')}": ("GRPO", larger)}, 1)
-    return reports
+        rounds.append(take_turns({f"GRPO, 10 times the {field.replace('_', ' ')}": ("GRPO", larger)}, 1))
+    return rounds
 
 
-def print_table(name: str, reports: Reports) -> None:
+def print_table(name: str, rounds: list[Reports]) -> None:
     def spread(values: list[float], digits: int) -> str:
         return f"{median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
-    base = [step["seconds"] for step in reports["GRPO"]]
-    print(f"\n{name}: " + ", ".join(f"{key} {reports['GRPO'][0][key]}" for key in SAME))
-    if floor := reports.get("floor"):
+    print(f"\n{name}: " + ", ".join(f"{key} {rounds[0]['GRPO'][0][key]}" for key in SAME))
+    if floor := rounds[0].get("floor"):
         flops, bandwidth = (median(step[key] for step in floor) / 1e9 for key in ("flops", "bandwidth"))
         print(f"The floor is at {flops:.0f} GFLOP/s and {bandwidth:.0f} GB/s.")
     print("\n| Trainer | Tokens, P + GT | Seconds a step | Against mmrl GRPO | Sample + signals + update | Peak GiB |")
     print("|---|---|---|---|---|---|")
-    for label, steps in reports.items():
-        times, last = [step["seconds"] for step in steps], steps[-1]
-        if label == "TRL" or len(times) != len(base):  # it did not take turns with GRPO
-            against = f"{median(times) / median(base):.2f}"
-        else:
-            against = spread([own / other for own, other in zip(times, base, strict=True)], 2)
-        cells = [
-            label if label in ("TRL", "floor") else f"mmrl {label}",
-            f"{last['prompt_tokens']} + {last['answer_tokens']}" if "prompt_tokens" in last else "",
-            spread(times, 1 if median(times) >= 1 else 3),
-            "1" if label == "GRPO" else against,
-            " + ".join(f"{median(s.get(key, 0) for s in steps):.2f}" for key in PHASES) if PHASES[0] in last else "",
-            f"{last['peak_gib']:.1f}" if "peak_gib" in last else "",
-        ]
-        print(f"| {' | '.join(cells)} |", flush=True)
+    for reports in rounds:
+        base = [step["seconds"] for step in reports.get("GRPO", [])]
+        for label, steps in reports.items():
+            times, last = [step["seconds"] for step in steps], steps[-1]
+            ratios = [own / other for own, other in zip(times, base, strict=False)]
+            phases = [f"{median(step.get(key, 0) for step in steps):.2f}" for key in PHASES if PHASES[0] in last]
+            cells = [
+                label if label in ("TRL", "floor") else f"mmrl {label}",
+                f"{last['prompt_tokens']} + {last['answer_tokens']}" if "prompt_tokens" in last else "",
+                spread(times, 1 if median(times) >= 1 else 3),
+                "1" if label == "GRPO" else spread(ratios, 2) if ratios else "",
+                " + ".join(phases),
+                f"{last['peak_gib']:.2f}" if "peak_gib" in last else "",
+            ]
+            print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:
@@ -108,10 +111,10 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--steps", type=int, default=5, help="timed steps, after one that is dropped")
-    parser.add_argument("--trl-steps", type=int, help="fewer for TRL, whose steps are long")
+    parser.add_argument("--trl-steps", type=int, help="fewer for the turns with TRL, whose steps are long")
     parser.add_argument("--ten-times", action="store_true", help="also a step at ten times the answer length or frames")
-    parser.add_argument("--without-trl", action="store_true")
-    parser.add_argument("--without-floor", action="store_true")
+    parser.add_argument("--without-trl", dest="without", action="append_const", const="TRL", default=[])
+    parser.add_argument("--without-floor", dest="without", action="append_const", const="floor")
     parser.add_argument("--json", type=Path, help="also write every step's figures here")
     options = parser.parse_args()
 
