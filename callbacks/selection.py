@@ -6,7 +6,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mmrl.errors import require
-from mmrl.masked import row_top
+from mmrl.masked import row_top, share_of
 
 
 def top(
@@ -18,10 +18,10 @@ def top(
 
 
 def top_share(
-    values: Float[Tensor, "batch token"], mask: Bool[Tensor, "batch token"], share: float, slack: float
+    values: Float[Tensor, "batch token"], mask: Bool[Tensor, "batch token"], share: float
 ) -> Bool[Tensor, "batch token"]:
-    """That share of them, rounded up. The slack keeps a product such as 0.07 * 100 from rounding up to 8."""
-    return top(values, mask, max(1, math.ceil(share * int(mask.sum()) - slack)))
+    """That share of them, rounded up."""
+    return top(values, mask, int(share_of(mask.sum(), share, round_up=True)))
 
 
 def check_fraction(owner: object, fraction: float, usual: float) -> float:

@@ -90,7 +90,7 @@ class STARE(EntropyController):
         weights = torch.ones_like(advantage)
         if self.gate:
             for side, weight in [(advantage > 0, self.positive_weight), (advantage < 0, self.negative_weight)]:
-                weights[top_share(-rollouts.old_logp, side & rollouts.loss_mask, self.fraction, 1e-6)] = weight
+                weights[top_share(-rollouts.old_logp, side & rollouts.loss_mask, self.fraction)] = weight
         return weights
 
     def state_dict(self) -> dict[str, Any]:

@@ -27,6 +27,6 @@ class TopEntropyMask(TokenCallback):
         require_single(self, trainer)
 
     def on_after_credit(self, trainer: Trainer, pl_module: Any, rollouts: Rollouts) -> None:
-        rollouts.loss_mask = top_share(rollouts.signals["entropy"], rollouts.loss_mask, self.fraction, 1e-4)
+        rollouts.loss_mask = top_share(rollouts.signals["entropy"], rollouts.loss_mask, self.fraction)
         rollouts.token_advantage = rollouts.token_advantage * rollouts.loss_mask
         rollouts.log("top_entropy_mask/tokens", rollouts.loss_mask[rollouts.completion_mask])

@@ -26,6 +26,12 @@ class Unusable(Exception):
     """A fault of the clip that no other decoder would mend. Its message includes the fix."""
 
 
+def check_size(frames: int, bytes_each: int) -> None:
+    """Refuse a clip that would fill the memory."""
+    if frames * bytes_each > MAX_CLIP_BYTES:
+        raise Unusable(f"would take over {MAX_CLIP_BYTES >> 30} GiB as {frames} frames. Ask for fewer.")
+
+
 def choose_frames(
     times: np.ndarray,
     *,
@@ -215,8 +221,7 @@ def serve() -> None:
     def answer(source: str | bytes, try_decord: bool, choice: dict[str, Any]) -> None:
         survey = _survey(source)
         chosen = choose_frames(survey.times, **choice)
-        if len(chosen) * survey.size[0] * survey.size[1] * 3 > MAX_CLIP_BYTES:
-            raise Unusable(f"would take over {MAX_CLIP_BYTES >> 30} GiB as {len(chosen)} frames. Ask for fewer.")
+        check_size(len(chosen), survey.size[0] * survey.size[1] * 3)
         with_decord = try_decord and _suits_decord(survey)
         say("decoder", "decord" if with_decord else "PyAV", survey.codec)
         frames = (_with_decord if with_decord else _with_pyav)(source, survey, chosen)

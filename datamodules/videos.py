@@ -16,7 +16,7 @@ from mmrl.clip import Clip
 from mmrl.errors import ConfigError, RecordError, require, suggestion
 
 from .decoder import decode
-from .decoding import MAX_CLIP_BYTES, Unusable, choose_frames
+from .decoding import Unusable, check_size, choose_frames
 from .fetching import is_url, refuse_url
 from .images import load_image
 from .notices import warn_once
@@ -155,8 +155,7 @@ class ClipReader:
                 raise Unusable(
                     f"has frames of {sizes} (frame {index + 1}). Give them one size, or list them as images."
                 )
-            if frames[0].nbytes * len(chosen) > MAX_CLIP_BYTES:
-                raise Unusable(f"would take over {MAX_CLIP_BYTES >> 30} GiB as {len(chosen)} frames. Ask for fewer.")
+            check_size(len(chosen), frames[0].nbytes)
         return Clip(np.stack(frames), times[chosen].tolist())
 
 

@@ -26,6 +26,24 @@ def require(condition: bool, message: str) -> None:
         raise ConfigError(message)
 
 
+def not_negative(**options: float) -> None:
+    """Refuse any of these options that is below 0, or NaN."""
+    for name, value in options.items():
+        require(value >= 0, f"{name} must be 0 or more, got {value}.")
+
+
+def positive(**options: float) -> None:
+    """Refuse any of these options that is not above 0."""
+    for name, value in options.items():
+        require(value > 0, f"{name} must be above 0, got {value}.")
+
+
+def at_least_one(**options: int | None) -> None:
+    """Refuse a count below 1."""
+    for name, value in options.items():
+        require(value is None or value >= 1, f"{name} must be at least 1, got {value}.")
+
+
 def brief(error: BaseException) -> str:
     """A library's exception as one line."""
     lines = str(error).strip().splitlines()

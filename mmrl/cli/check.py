@@ -10,7 +10,7 @@ from contextlib import redirect_stdout
 from importlib import import_module
 from typing import Any
 
-from mmrl.cli.help import TOOLS
+from mmrl.cli.help import TOOLS, refuse_unknown
 from mmrl.errors import ConfigError, MMRLError, require, suggestion
 
 _EXAMPLES = """\
@@ -86,9 +86,7 @@ def _parse(words: list[str]) -> tuple[Namespace, list[str]]:
         else:
             own.append(word)
     args, unknown = parser.parse_known_args(own)
-    for word in unknown:
-        require(word.startswith("-"), f"mmrl check takes one FILE, but also got {word!r}. Put a glob in quotes.")
-        raise ConfigError(f"There is no option {word}.{suggestion(word.lstrip('-'), vars(args), '--')} See --help.")
+    refuse_unknown("check", unknown, vars(args), "mmrl check takes one FILE, but also got {!r}. Put a glob in quotes.")
     require(
         bool(args.file or of_run), "There is nothing to check. Give a file, or a --config. See `mmrl check --help`."
     )

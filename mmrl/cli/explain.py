@@ -10,8 +10,8 @@ from typing import Any
 
 import yaml
 
-from mmrl.cli.help import TOOLS
-from mmrl.errors import ConfigError, MMRLError, brief, require, suggestion
+from mmrl.cli.help import TOOLS, refuse_unknown
+from mmrl.errors import at_least_one, ConfigError, MMRLError, brief, require, suggestion
 from mmrl.sample import Sample
 
 _EXAMPLES = """\
@@ -73,17 +73,12 @@ def _parse(words: list[str]) -> Namespace:
     add("--device", metavar="NAME", help="such as cpu or cuda:1 (default: cuda if there is one)")
     add("--seed", metavar="N", type=int, default=0, help="fixes the shuffles and the blackened patches (default: 0)")
     options, unknown = parser.parse_known_args(words)
-    for word in unknown:
-        require(word.startswith("-"), f"{word!r} belongs to no option. Put a text with spaces in quotes.")
-        near = suggestion(word.lstrip("-").partition("=")[0], vars(options), "--")
-        raise ConfigError(f"There is no option {word}.{near} See `mmrl explain --help`.")
+    refuse_unknown("explain", unknown, vars(options), "{!r} belongs to no option. Put a text with spaces in quotes.")
     for name in ("model", "prompt", "out"):
         require(bool(getattr(options, name)), f"--{name} is not set. See `mmrl explain --help`.")
     require(bool(options.image) != bool(options.video), "Give either --image or --video.")
     require(options.video or options.num_frames is None, "--num_frames has no effect without --video. Take it out.")
-    for name in ("num_frames", "max_new_tokens"):
-        value = getattr(options, name)
-        require(value is None or value >= 1, f"--{name} must be at least 1, got {value}.")
+    at_least_one(**{"--num_frames": options.num_frames, "--max_new_tokens": options.max_new_tokens})
     for name in ("prompt", "completion"):
         require(not re.search("[\ud800-\udfff]", getattr(options, name) or ""), f"--{name} is not valid UTF-8.")
     require(

@@ -1,9 +1,10 @@
 """Help that answers at once, because it imports neither torch nor Lightning."""
 
+from collections.abc import Iterable
 from importlib.metadata import version
 
 from mmrl.cli.recipes import recipes
-from mmrl.errors import require, suggestion
+from mmrl.errors import ConfigError, require, suggestion
 
 # Each of these has a module of its name beside this one, with its own options and help.
 TOOLS = {
@@ -68,6 +69,14 @@ def quick_answer(words: list[str]) -> str | None:
         usage = f"usage: mmrl {command} [--config FILE_OR_RECIPE] [options]"
         return "\n\n".join([usage, COMMANDS[command], _OPTIONS.format(command=command), _recipes()])
     return None
+
+
+def refuse_unknown(tool: str, words: list[str], known: Iterable[str], stray: str) -> None:
+    """Refuse what a tool's parser left over. ``stray`` is the message for a word that is no option, with a ``{}``."""
+    for word in words:
+        require(word.startswith("-"), stray.format(word))
+        near = suggestion(word.lstrip("-").partition("=")[0], known, "--")
+        raise ConfigError(f"There is no option {word}.{near} See `mmrl {tool} --help`.")
 
 
 def _recipes() -> str:

@@ -12,10 +12,10 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from PIL.Image import Image
 
 from mmrl.clip import Clip
-from mmrl.errors import ConfigError, RecordError, require
+from mmrl.errors import ConfigError, RecordError, at_least_one, require
 from mmrl.formats import FORMAT_VERSION, check_format
 from mmrl.modules.checks import check_strategy
-from mmrl.modules.metrics import accuracy, tally_answers, tally_passes
+from mmrl.modules.metrics import tally_answers, tally_passes
 from mmrl.modules.precision import WEIGHT_DTYPES, float32_by_default
 from mmrl.policy.loading import load_adapter, load_policy, load_sharded_policy
 from mmrl.policy.lora import LoRA
@@ -202,7 +202,6 @@ class PolicyModule(LightningModule):
         if len(rollouts):
             rollouts.step = self.global_step
             self.rewards(rollouts, self.policy.adapter.tokenizer)
-            rollouts.accuracy = accuracy(rollouts, self.rewards)
         return rollouts
 
     @torch.inference_mode(False)  # weights gathered in that mode could not be trained afterwards
@@ -293,9 +292,3 @@ class PolicyModule(LightningModule):
         self.seed = checkpoint["mmrl"]["seed"]
         self.policy.forget_features(everything=True)
         self.policy.version += 1
-
-
-def at_least_one(**options: int | None) -> None:
-    """Refuse a count below 1."""
-    for name, value in options.items():
-        require(value is None or value >= 1, f"{name} must be at least 1, got {value}.")

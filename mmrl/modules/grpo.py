@@ -14,9 +14,9 @@ from torch.optim.lr_scheduler import LambdaLR
 from mmrl.advantages import GroupAdvantage
 from mmrl.bonuses import Bonus
 from mmrl.credit import TokenCredit
-from mmrl.errors import MMRLError, RecordError, require
+from mmrl.errors import MMRLError, RecordError, at_least_one, not_negative, require
 from mmrl.hooks import CallbackTerm, after_credit, per_token
-from mmrl.modules.base import Batch, PolicyModule, at_least_one
+from mmrl.modules.base import Batch, PolicyModule
 from mmrl.modules.checks import check_parts, count_updates
 from mmrl.modules.gradient import Gradient, own_rows
 from mmrl.modules.metrics import tally_answers, tally_ties
@@ -119,8 +119,7 @@ class GRPO(PolicyModule):
         super().__init__(model_name, **kwargs)
         require(group_size >= 2, f"group_size must be at least 2, or there is nothing to compare; got {group_size}.")
         at_least_one(minibatches=minibatches, passes=passes, max_sampling_rounds=max_sampling_rounds)
-        for name, value in {"kl_coef": kl_coef, "learning_rate": learning_rate, "warmup_steps": warmup_steps}.items():
-            require(value >= 0, f"{name} must not be negative, got {value}.")
+        not_negative(kl_coef=kl_coef, learning_rate=learning_rate, warmup_steps=warmup_steps)
         require(max_grad_norm is None or max_grad_norm > 0, "max_grad_norm must be positive, or null for no clipping.")
         self.automatic_optimization = False
         self.sampling.group_size = group_size

@@ -11,15 +11,6 @@ from mmrl.rollouts import Rollouts
 from mmrl.tally import Tally
 
 
-def accuracy(rollouts: Rollouts, rewards: RewardSet) -> Float[Tensor, "batch"]:
-    """The score of the first judge that applies to each answer, or else its whole reward."""
-    score = rollouts.reward
-    for key in reversed([key for name in rewards.judges for key in (f"{name}/accuracy", f"{name}/acc", name)]):
-        judged = rollouts.rewards.get(key, score)
-        score = score.where(judged.isnan(), judged)
-    return score
-
-
 def tally_answers(tally: Tally, stage: str, rollouts: Rollouts, rewards: RewardSet) -> None:
     """Add the rewards, lengths and entropy of some answers."""
     tally.mean(f"{stage}/reward", rollouts.reward)

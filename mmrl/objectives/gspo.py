@@ -9,7 +9,8 @@ from torch import Tensor
 from mmrl.errors import require
 from mmrl.masked import row_minmax
 from mmrl.objectives.aggregation import SequenceMean
-from mmrl.objectives.ratios import clipped_loss, log_clipped, log_ratio, not_negative, pooled_ratio, sequence_ratio
+from mmrl.errors import not_negative
+from mmrl.objectives.ratios import clipped_loss, log_clipped, log_ratio, pooled_ratio, sequence_ratio
 from mmrl.objectives.surrogate import OffPolicyObjective
 from mmrl.rollouts import Rollouts
 

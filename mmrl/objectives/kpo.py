@@ -5,7 +5,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mmrl.objectives.aggregation import SequenceMean
-from mmrl.objectives.ratios import clipped_loss, log_ratio, not_negative, pooled_ratio, positive
+from mmrl.errors import not_negative, positive
+from mmrl.objectives.ratios import clipped_loss, log_ratio, pooled_ratio
 from mmrl.objectives.surrogate import OffPolicyObjective
 from mmrl.rollouts import Rollouts
 

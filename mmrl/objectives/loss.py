@@ -56,10 +56,11 @@ class Loss:
         return parts
 
 
-def _per_token(values: Tensor, logp: Float[Tensor, "batch token"], source: str) -> Float[Tensor, "batch token"]:
-    if values.shape != logp.shape:
+def _per_token(values: object, logp: Float[Tensor, "batch token"], source: str) -> Float[Tensor, "batch token"]:
+    if not isinstance(values, Tensor) or values.shape != logp.shape:
+        found = f"has shape {list(values.shape)}" if isinstance(values, Tensor) else f"gave {type(values).__name__}"
         raise ConfigError(
-            f"{source} has shape {list(values.shape)}. Return one value for each token, {list(logp.shape)}: "
+            f"{source} {found}. Return one value for each token, {list(logp.shape)}: "
             "mmrl takes the mean, so that micro-batches and ranks cannot change it."
         )
     return values

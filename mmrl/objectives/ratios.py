@@ -1,10 +1,9 @@
-"""The probability ratios, clips and checks that objectives share."""
+"""The probability ratios and clips that objectives share."""
 
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from mmrl.errors import require
 from mmrl.masked import row_mean
 from mmrl.rollouts import Rollouts
 
@@ -48,18 +47,6 @@ def clipped_loss(
 def log_clipped(rollouts: Rollouts, clipped: Bool[Tensor, "batch token"]) -> None:
     """Log ``train/clipped_share``, among the tokens that have an advantage to learn from."""
     rollouts.log("clipped_share", clipped[rollouts.loss_mask & (rollouts.token_advantage != 0)])
-
-
-def not_negative(**options: float) -> None:
-    """Refuse any of these options that is below 0, or NaN."""
-    for name, value in options.items():
-        require(value >= 0, f"{name} must be 0 or more, got {value}.")
-
-
-def positive(**options: float) -> None:
-    """Refuse any of these options that is not above 0."""
-    for name, value in options.items():
-        require(value > 0, f"{name} must be above 0, got {value}.")
 
 
 def row_quantile(

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from mmrl.errors import require
 from mmrl.objectives.aggregation import SequenceMean, TokenMean
-from mmrl.objectives.ratios import clipped_loss, log_ratio, not_negative, positive
+from mmrl.errors import not_negative, positive
+from mmrl.objectives.ratios import clipped_loss, log_ratio
 from mmrl.objectives.surrogate import OffPolicyObjective
 from mmrl.rollouts import Rollouts
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mmrl.errors import require
 from mmrl.masked import share_of
-from mmrl.objectives.ratios import not_negative
+from mmrl.errors import not_negative
 from mmrl.objectives.terms import LossTerm, ReferenceKL, k3
 from mmrl.rollouts import Rollouts
 from mmrl.signals import Models, Signal

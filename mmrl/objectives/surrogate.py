@@ -11,7 +11,8 @@ from torch import Tensor
 from mmrl.advantages import GroupAdvantage, UnscaledAdvantage
 from mmrl.errors import require
 from mmrl.objectives.aggregation import Aggregation, ConstantMean
-from mmrl.objectives.ratios import clipped_loss, log_ratio, not_negative
+from mmrl.errors import not_negative
+from mmrl.objectives.ratios import clipped_loss, log_ratio
 from mmrl.part import Part
 from mmrl.rollouts import Rollouts
 from mmrl.signals import Signal

@@ -8,7 +8,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mmrl.errors import require
-from mmrl.objectives.ratios import high_entropy, not_negative, positive
+from mmrl.errors import not_negative, positive
+from mmrl.objectives.ratios import high_entropy
 from mmrl.part import Part
 from mmrl.rollouts import Rollouts
 from mmrl.signals import Signal

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from mmrl.errors import require
 from mmrl.objectives.aggregation import SequenceMean
-from mmrl.objectives.ratios import log_clipped, not_negative, positive
+from mmrl.errors import not_negative, positive
+from mmrl.objectives.ratios import log_clipped
 from mmrl.objectives.support import CurrentBins, OldBins
 from mmrl.objectives.surrogate import GO_OFF_POLICY, Objective
 from mmrl.rollouts import Rollouts

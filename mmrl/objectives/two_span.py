@@ -6,7 +6,8 @@ from torch import Tensor
 
 from mmrl.masked import row_mean
 from mmrl.objectives.aggregation import Aggregation
-from mmrl.objectives.ratios import clipped_loss, log_ratio, not_negative, pooled_ratio
+from mmrl.errors import not_negative
+from mmrl.objectives.ratios import clipped_loss, log_ratio, pooled_ratio
 from mmrl.objectives.surrogate import OffPolicyObjective
 from mmrl.pieces import token_ends
 from mmrl.rollouts import Rollouts

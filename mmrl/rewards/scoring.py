@@ -56,7 +56,7 @@ class RewardSet:
         self._unfound: dict[str, float] = {}
 
     def __call__(self, rollouts: Rollouts, tokenizer: Any = None) -> None:
-        """Fill in ``rewards``, ``reward``, ``token_rewards`` and ``correct``. Spans need the tokenizer."""
+        """Fill in ``rewards``, ``reward``, ``token_rewards``, ``accuracy`` and ``correct``. Spans need a tokenizer."""
         completions = completions_of(rollouts)
         for name, runner in self._runners.items():
             scores = runner.scores(completions) if completions else []
@@ -64,7 +64,8 @@ class RewardSet:
             self._keep_tokens(name, scores, completions, rollouts, tokenizer)
         weighted = torch.stack([reward.weight * rollouts.rewards[name] for name, reward in self.rewards.items()])
         rollouts.reward = weighted.nansum(dim=0).masked_fill(weighted.isnan().all(dim=0), torch.nan)
-        rollouts.correct = self.passed(rollouts)[1]
+        verdict = self.verdict(rollouts)
+        rollouts.accuracy, rollouts.correct = rollouts.reward.where(verdict.isnan(), verdict), verdict >= 1
 
     def _keep_numbers(self, name: str, scores: list[Score], rollouts: Rollouts) -> None:
         logs = [score.logs or {} for score in scores]

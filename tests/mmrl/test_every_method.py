@@ -23,7 +23,6 @@ from mmrl import GRPO, Rollouts, advantages, credit, modules, objectives
 from mmrl.advantages import GroupAdvantage
 from mmrl.cli.trainer import TrainerCLI
 from mmrl.credit import TokenCredit
-from mmrl.modules.metrics import accuracy
 from mmrl.objectives import Aggregation, ClippedObjective, Correction, LossTerm, Objective, TokenMean
 from mmrl.objectives.loss import Loss
 from mmrl.rewards.scoring import RewardSet
@@ -95,7 +94,6 @@ class Bench:
             right = (rollouts.group == 0).float()
             rollouts.rewards |= {"verdict": right, "format": right}
             rollouts.reward, rollouts.correct = 2 * right, right.bool()
-        rollouts.accuracy = accuracy(rollouts, rewards)
         rollouts.set_advantage(GroupAdvantage()(rollouts.reward, rollouts.group))
         rollouts.old_logp = self.policy.measure(rollouts).logp
         rollouts.sampler_logp = rollouts.old_logp + wobble(mask, 0.5, 1.3)
