@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from jaxtyping import Float
 from torch import Tensor
 
+from mmrl.errors import require
 from mmrl.part import Part
 from mmrl.rollouts import Rollouts
 
@@ -20,3 +21,19 @@ class TokenCredit(Part, ABC):
     @abstractmethod
     def __call__(self, rollouts: Rollouts) -> Float[Tensor, "batch token"]:
         """The advantage of each token."""
+
+
+def as_list(credit: TokenCredit | list[TokenCredit] | None) -> list[TokenCredit]:
+    """The ``credit`` option takes one rule or several."""
+    return [credit] if isinstance(credit, TokenCredit) else list(credit or [])
+
+
+def chained(own: TokenCredit, credit: TokenCredit | list[TokenCredit] | None) -> list[TokenCredit]:
+    """A method's own rule, and then the listed ones. One of its kind may follow only to read another reward."""
+    rules, reward = as_list(credit), getattr(own, "reward", None)
+    require(
+        not any(type(rule) is type(own) and getattr(rule, "reward", None) == reward for rule in rules),
+        f"{type(own).__name__} would be applied twice, since --model has it already. Take it out of --model.credit, "
+        "or list it under --model GRPO.",
+    )
+    return [own, *rules]

@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from mmrl.advantages import GroupAdvantage
 from mmrl.bonuses import Bonus
-from mmrl.credit import TokenCredit
+from mmrl.credit.base import TokenCredit, as_list
 from mmrl.errors import MMRLError, RecordError, at_least_one, not_negative, require
 from mmrl.hooks import CallbackTerm, after_credit, per_token
 from mmrl.modules.base import Batch, PolicyModule
@@ -22,7 +22,7 @@ from mmrl.modules.gradient import Gradient, own_rows
 from mmrl.modules.metrics import tally_answers, tally_ties
 from mmrl.modules.pool import GroupPool
 from mmrl.modules.precision import float32_by_default, warn_of_lost_updates
-from mmrl.modules.resuming import describe, with_settings
+from mmrl.modules.resuming import describe, load_states, reschedule, states_of, with_settings
 from mmrl.modules.schedule import Decay, learning_rate_factor
 from mmrl.objectives import Aggregation, ClippedObjective, Correction, LossTerm, Objective, TokenMean
 from mmrl.objectives.loss import Loss
@@ -37,22 +37,6 @@ from mmrl.seeds import derive_seed
 from mmrl.signals import Models
 from mmrl.signals.builtin import measure, resolve
 from mmrl.tally import Tally
-
-
-def as_list(credit: TokenCredit | list[TokenCredit] | None) -> list[TokenCredit]:
-    """The ``credit`` option takes one rule or several."""
-    return [credit] if isinstance(credit, TokenCredit) else list(credit or [])
-
-
-def chained(own: TokenCredit, credit: TokenCredit | list[TokenCredit] | None) -> list[TokenCredit]:
-    """A recipe's own rule, and then the listed ones. One of its kind may follow only to read another reward."""
-    rules, reward = as_list(credit), getattr(own, "reward", None)
-    require(
-        not any(type(rule) is type(own) and getattr(rule, "reward", None) == reward for rule in rules),
-        f"{type(own).__name__} would be applied twice, since --model has it already. Take it out of --model.credit, "
-        "or list it under --model GRPO.",
-    )
-    return [own, *rules]
 
 
 class GRPO(PolicyModule):
@@ -318,11 +302,7 @@ class GRPO(PolicyModule):
 
     def on_train_start(self) -> None:
         self.total_updates = count_updates(self)
-        # A checkpoint brings back its own rate, but the config's rate, schedule or length may have changed since.
-        schedule: Any = self.lr_schedulers()
-        schedule.base_lrs = [group["initial_lr"] for group in schedule.optimizer.param_groups]
-        for group in schedule.optimizer.param_groups:
-            group["lr"] = group["initial_lr"] * self._rate_factor(schedule.last_epoch)
+        reschedule(self.lr_schedulers(), self._rate_factor)
         if len(self._random_states) == self.ranks.count:
             set_random_states(self._random_states[self.ranks.rank], self.device)
         self._random_states = []
@@ -335,16 +315,10 @@ class GRPO(PolicyModule):
         super().on_save_checkpoint(checkpoint)
         checkpoint["mmrl"]["random"] = self.ranks.gather(random_states(self.device))
         checkpoint["mmrl"]["optimizer"] = next(map(describe, self.trainer.optimizers), {})
-        checkpoint["mmrl"]["parts"] = {name: state for name, p in self._named_parts() if (state := p.state_dict())}
+        checkpoint["mmrl"]["parts"] = states_of(self.parts)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         self._random_states = checkpoint["mmrl"]["random"]
         self._stored_optimizer = checkpoint["mmrl"].get("optimizer", {})
-        for name, part in self._named_parts():
-            if name in checkpoint["mmrl"]["parts"]:
-                part.load_state_dict(checkpoint["mmrl"]["parts"][name])
-
-    def _named_parts(self) -> Iterator[tuple[str, Part]]:
-        kinds = [type(part).__name__ for part in self.parts]
-        return ((f"{kinds[i]} {kinds[:i].count(kinds[i]) + 1}", part) for i, part in enumerate(self.parts))
+        load_states(self.parts, checkpoint["mmrl"]["parts"])

@@ -3,7 +3,8 @@
 from typing import Any
 
 from mmrl.credit import PEPOCredit, TokenCredit
-from mmrl.modules.grpo import GRPO, chained
+from mmrl.credit.base import chained
+from mmrl.modules.grpo import GRPO
 from mmrl.objectives import SequenceMean
 
 

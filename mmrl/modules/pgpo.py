@@ -4,7 +4,7 @@ from typing import Any
 
 from mmrl.credit import PGPOCredit, TokenCredit
 from mmrl.modules.dapo import DAPO
-from mmrl.modules.grpo import chained
+from mmrl.credit.base import chained
 
 
 class PGPO(DAPO):

@@ -1,10 +1,12 @@
-"""Fits a checkpoint's optimiser to the config, whose settings torch would replace with the stored ones."""
+"""Fits what a checkpoint holds to the config, which may have changed since."""
 
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch.optim import Optimizer
 
 from mmrl.errors import require
+from mmrl.part import Part
 
 _NEW_RUN = "Put that back, or `mmrl export` the weights and start a new run from that folder."
 
@@ -16,7 +18,7 @@ def describe(optimizer: Optimizer) -> dict[str, Any]:
 
 
 def with_settings(optimizer: Optimizer, state: dict[str, Any], before: dict[str, Any]) -> dict[str, Any]:
-    """The stored state, with each setting that the config has changed since.
+    """The stored state, with each setting that the config has changed since, which torch would overwrite.
 
     The others stay, since some optimisers keep what they have learnt among their settings.
 
@@ -38,3 +40,28 @@ def with_settings(optimizer: Optimizer, state: dict[str, Any], before: dict[str,
     changed += ["initial_lr"] * ("lr" in changed)
     groups = zip(state["param_groups"], optimizer.param_groups, strict=True)
     return {**state, "param_groups": [old | {name: new[name] for name in changed} for old, new in groups]}
+
+
+def reschedule(schedule: Any, factor: Callable[[int], float]) -> None:
+    """A checkpoint brings back its own rate. Set the one that the config's rate, schedule and length now give."""
+    groups = schedule.optimizer.param_groups
+    schedule.base_lrs = [group["initial_lr"] for group in groups]
+    for group in groups:
+        group["lr"] = group["initial_lr"] * factor(schedule.last_epoch)
+
+
+def states_of(parts: Sequence[Part]) -> dict[str, Any]:
+    """The state of each part that has one."""
+    return {name: state for name, part in _named(parts) if (state := part.state_dict())}
+
+
+def load_states(parts: Sequence[Part], states: dict[str, Any]) -> None:
+    """Give each part its stored state. One that is new starts afresh."""
+    for name, part in _named(parts):
+        if name in states:
+            part.load_state_dict(states[name])
+
+
+def _named(parts: Sequence[Part]) -> Iterator[tuple[str, Part]]:
+    kinds = [type(part).__name__ for part in parts]
+    return ((f"{kinds[i]} {kinds[:i].count(kinds[i]) + 1}", part) for i, part in enumerate(parts))

@@ -4,7 +4,8 @@ from typing import Any
 
 from mmrl.advantages import GroupAdvantage
 from mmrl.credit import TokenCredit, VideoKTRCredit
-from mmrl.modules.grpo import GRPO, chained
+from mmrl.credit.base import chained
+from mmrl.modules.grpo import GRPO
 from mmrl.objectives import SequenceMean
 
 

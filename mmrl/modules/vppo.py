@@ -4,7 +4,7 @@ from typing import Any
 
 from mmrl.credit import TokenCredit, VPPOCredit
 from mmrl.modules.dapo import DAPO
-from mmrl.modules.grpo import chained
+from mmrl.credit.base import chained
 from mmrl.objectives import LossTerm, SampledNLL
 
 
