@@ -23,10 +23,11 @@ class SamplerGapMonitor(Callback):
         self.bound: float | None = None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"bound": self.bound}
+        return {"bound": self.bound, "options": [self.limit, self.growth]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.bound = state_dict["bound"]
+        options = [self.limit, self.growth]
+        self.bound = state_dict["bound"] if state_dict.get("options", options) == options else None
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         if "train/sampler_gap" not in trainer.callback_metrics:

@@ -30,7 +30,7 @@ class Bonus(Part, ABC):
     """Added to the reward in training, before advantages are taken.
 
     Attributes:
-        name: It is logged as ``train/reward/<name>``.
+        name: It is logged as ``train/reward/<name>``, or as ``<name>_bonus`` if a reward has that name.
     """
 
     name: str

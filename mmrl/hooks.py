@@ -48,6 +48,13 @@ class TokenCallback(Callback):
         return None
 
 
+def having(hook: str, callbacks: Sequence[Any]) -> list[Any]:
+    """The callbacks that give one of these hooks something to do."""
+    nothing = getattr(TokenCallback, hook)
+    methods = [(each, getattr(each, hook, nothing)) for each in callbacks]
+    return [each for each, method in methods if getattr(method, "__func__", method) is not nothing]
+
+
 def per_token(values: Any, rollouts: Rollouts, source: str) -> Tensor:
     """Refuse what a user's code gave unless it has one value for each token. Another shape might broadcast unseen."""
     shape = rollouts.completion_mask.shape
@@ -83,9 +90,7 @@ class CallbackTerm(LossTerm):
     @classmethod
     def of(cls, module: "GRPO") -> list["CallbackTerm"]:
         """One for each of the trainer's callbacks that has the hook."""
-        nothing = TokenCallback.loss_term
-        callbacks = module.trainer.callbacks  # type: ignore[attr-defined]
-        return [cls(each, module) for each in callbacks if getattr(type(each), "loss_term", nothing) is not nothing]
+        return [cls(each, module) for each in having("loss_term", module.trainer.callbacks)]  # type: ignore[attr-defined]
 
     def __call__(self, logp: Float[Tensor, "batch token"], rollouts: Rollouts) -> Float[Tensor, "batch token"]:
         term = self.callback.loss_term(self.module.trainer, self.module, logp, rollouts)

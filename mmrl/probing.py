@@ -1,6 +1,6 @@
 """Looks through the training records at start-up."""
 
-import math
+import random
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -19,7 +19,8 @@ def may_train_on(module: "GRPO", wanted: Callable[[Sample], object]) -> bool:
     """False if the training records can be read, and none is of the wanted kind."""
     samples = getattr(getattr(module.trainer, "datamodule", None), "samples", {}).get("train") or ()
     readable = False
-    for index in range(0, len(samples), math.ceil(len(samples) / _MOST_PROBES) or 1):
+    # At random, since a mixture's datasets take turns, and an even stride could miss one altogether.
+    for index in random.Random(0).sample(range(len(samples)), min(len(samples), _MOST_PROBES)):
         with suppress(RecordError):
             if wanted(samples[index]):
                 return True

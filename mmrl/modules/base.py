@@ -117,6 +117,7 @@ class PolicyModule(LightningModule):
             lora,
         )
         self.seed = torch.initial_seed()
+        self.total_updates = math.inf
         self.ranks = Ranks()
         self._preparer: Preparer | None = None
         self._evaluation = Tally()
@@ -199,8 +200,8 @@ class PolicyModule(LightningModule):
 
     def _score(self, rollouts: Rollouts) -> Rollouts:
         """Run the rewards."""
+        rollouts.step, rollouts.progress = self.global_step, self.global_step / self.total_updates
         if len(rollouts):
-            rollouts.step = self.global_step
             self.rewards(rollouts, self.policy.adapter.tokenizer)
         return rollouts
 
@@ -289,6 +290,13 @@ class PolicyModule(LightningModule):
             f"The checkpoint's weights do not fit {self.model_name!r}: it was trained from "
             f"{checkpoint['hyper_parameters']['model_name']!r}. Use the config.yaml of its run folder.",
         )
+        trained, lora = checkpoint["hyper_parameters"].get("lora"), self.policy_options.lora
+        if trained and lora and trained["alpha"] != lora.alpha:
+            warnings.warn(
+                f"The checkpoint's adapters were trained with an alpha of {trained['alpha']}, and the config's is "
+                f"{lora.alpha}, which rescales them. Set --model.lora.alpha {trained['alpha']} for the same model.",
+                stacklevel=1,
+            )
         self.seed = checkpoint["mmrl"]["seed"]
         self.policy.forget_features(everything=True)
         self.policy.version += 1

@@ -15,7 +15,7 @@ from mmrl.advantages import GroupAdvantage
 from mmrl.bonuses import Bonus
 from mmrl.credit.base import TokenCredit, as_list
 from mmrl.errors import MMRLError, RecordError, at_least_one, not_negative, require
-from mmrl.hooks import CallbackTerm, after_credit, per_token
+from mmrl.hooks import CallbackTerm, after_credit, having, per_token
 from mmrl.modules.base import Batch, PolicyModule
 from mmrl.modules.checks import check_parts, count_updates
 from mmrl.modules.gradient import Gradient, own_rows
@@ -123,7 +123,6 @@ class GRPO(PolicyModule):
         self.lr_decay = lr_decay
         self.max_grad_norm = max_grad_norm
         self.rollouts: Rollouts | None = None
-        self.total_updates = math.inf
         self._pool = GroupPool(max_sampling_rounds)
         self._references: list[Policy] = []  # not a submodule, so that it stays out of checkpoints
         self._random_states: list[dict[str, Any]] = []
@@ -179,12 +178,13 @@ class GRPO(PolicyModule):
                 serving.enter_context(self.sampler.serving(self.policy, self.ranks))
                 serving.enter_context(self.ranks.together())
                 own = self.sampler(self.policy, prompts, sampling, self._signals)
-            own._tally, own.progress = self._tally, self.global_step / self.total_updates
+            own._tally = self._tally
             with self._timing("reward"):
                 self._score(own)
                 for bonus in self.bonuses:
-                    own.rewards[bonus.name] = bonus(own, partial(self._ask_again, sampling))
-                    own.reward = own.reward + own.rewards[bonus.name]
+                    name = bonus.name + "_bonus" * (bonus.name in self.rewards.rewards)
+                    own.rewards[name] = bonus(own, partial(self._ask_again, sampling))
+                    own.reward = own.reward + own.rewards[name]
             if prompts:
                 own.set_advantage(self.advantage(own.reward, own.group))
                 tally_answers(self._tally, "train", own, self.rewards)
@@ -239,7 +239,8 @@ class GRPO(PolicyModule):
 
     def _measure_old_policy(self, rollouts: Rollouts, updates: list[list[int]]) -> None:
         # The first update sees that policy for itself, and an answer that the objective skips has no ratio to take.
-        learning = (self.loss.objective.active(rollouts).any(dim=1) | bool(self.credit)).tolist()
+        may_gain_credit = bool(self.credit or having("on_after_credit", self._callbacks))
+        learning = (self.loss.objective.active(rollouts).any(dim=1) | may_gain_credit).tolist()
         if later := {row for rows in updates[1:] for row in rows if learning[row]} - set(updates[0]):
             rows = sorted(later.intersection(own_rows(rollouts)))
             with self.policy.gathered(), self.ranks.together():
@@ -249,9 +250,8 @@ class GRPO(PolicyModule):
         for rule in self.credit:
             credit = per_token(rule(update), update, f"What {type(rule).__name__} returns")
             update.token_advantage = credit.detach().float().where(update.completion_mask, 0)
-        for callback in self._callbacks:
-            if hasattr(callback, "on_after_credit"):
-                after_credit(callback, self, update)
+        for callback in having("on_after_credit", self._callbacks):
+            after_credit(callback, self, update)
 
     def _step_optimizer(self) -> None:
         optimizer: Any = self.optimizers()

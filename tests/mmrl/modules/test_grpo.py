@@ -5,7 +5,10 @@ import torch
 from torch.optim import SGD
 from torch.utils.data import DataLoader
 
-from mmrl import GRPO, PEPO, MMRLError
+from mmrl import GRPO, PEPO, LoRA, MMRLError, TokenCallback
+from mmrl.bonuses import LengthBonus
+from mmrl.datamodules import ImageDataModule
+from mmrl.modules.base import PolicyModule
 from mmrl.credit import TokenCredit
 from mmrl.errors import ConfigError
 from mmrl.objectives import ClippedObjective, ConstantMean, SequenceMean, TokenMean
@@ -107,6 +110,46 @@ def test_several_updates_per_rollout_keep_the_old_policy_fixed(tiny, passes):
     assert passes[:5] == [(False, 3), (True, 6), (True, 3), (True, 6), (True, 3)]
     first = recorder.rollouts[0]
     torch.testing.assert_close(first.old_logp, make_policy(tiny()).measure(first).logp, atol=1e-4, rtol=0)
+
+
+def test_tied_answers_get_the_old_policys_pass_if_a_callback_may_give_them_credit(tiny, passes):
+    class Generous(TokenCallback):
+        def on_after_credit(self, trainer, module, rollouts):
+            rollouts.token_advantage = rollouts.token_advantage + 1
+
+    for callback, measured in ((TokenCallback(), 3), (Generous(), 6)):
+        passes.clear()
+        fit(make_module(GRPO, tiny(), rewards=[TiesOnText()], minibatches=2), steps=2, callbacks=[callback])
+        assert passes[0] == (False, measured)
+
+
+def test_rewards_see_the_runs_progress_in_validation_too(tiny):
+    seen = []
+
+    class Watching(Checksum):
+        def score(self, completion):
+            seen.append((completion.step, completion.progress))
+            return super().score(completion)
+
+    data = ImageDataModule(mixed_samples()[:1], mixed_samples()[:1], batch_size=1, num_workers=0)
+    fit(make_module(GRPO, tiny(), rewards=[Watching()], group_size=2), steps=2, data=data)
+    assert sorted(set(seen)) == [(0, 0), (1, 0.5), (2, 1)]
+
+
+def test_a_bonus_leaves_a_reward_of_its_name_in_the_logs(tiny):
+    module = make_module(GRPO, tiny(), rewards=[Checksum(name="length")], bonuses=[LengthBonus(0.2, 0, 9)])
+    (rollouts,) = fit(module).rollouts
+    assert rollouts.rewards["length_bonus"].any()
+    torch.testing.assert_close(rollouts.rewards["length"] + rollouts.rewards["length_bonus"], rollouts.reward)
+
+
+def test_loading_adapters_under_another_alpha_warns(tiny):
+    trained, other = (make_module(GRPO, tiny(), lora=LoRA(2, alpha)) for alpha in (64, 32))
+    other.configure_model()
+    checkpoint = {"state_dict": other.state_dict()}
+    PolicyModule.on_save_checkpoint(trained, checkpoint)
+    with pytest.warns(UserWarning, match="Set --model.lora.alpha 64"):
+        PolicyModule.on_load_checkpoint(other, checkpoint)
 
 
 def test_the_clip_acts_from_the_second_update_on(tiny):

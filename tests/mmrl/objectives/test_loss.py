@@ -141,3 +141,12 @@ def test_an_objective_that_takes_its_own_mean_is_refused():
 
     with pytest.raises(ConfigError, match=r"The objective Mean has shape \[\]. Return one value for each token"):
         loss_and_gradient(Loss(Mean(), TokenMean(), []), *at_ratios([[1, 1]], [1]))
+
+
+def test_an_objective_that_returns_nothing_is_refused():
+    class Forgetful(Objective):
+        def __call__(self, logp, rollouts):
+            pass
+
+    with pytest.raises(ConfigError, match="The objective Forgetful gave NoneType"):
+        loss_and_gradient(Loss(Forgetful(), TokenMean(), []), *at_ratios([[1, 1]], [1]))
