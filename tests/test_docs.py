@@ -1,11 +1,15 @@
-"""The README, and the pages on training, video and scaling."""
+"""The README, and the pages that have no tests beside their code."""
 
 import re
+import shlex
+import tomllib
+import json
 from pathlib import Path
 
 import pytest
 
 from mmrl.cli.trainer import TrainerCLI
+from mmrl.samplers import VLLMSampler
 from tests.datamodules.clips import write_clip
 from tests.helpers import ROOT, SMOLVLM2, doc_commands, doc_examples, picture, read_metrics
 
@@ -63,3 +67,32 @@ def test_the_scaling_page(project):
     [[_, *words]] = doc_commands("scaling.md")
     trainer = TrainerCLI(None, [*words, "--config", "more.yaml"]).trainer
     assert (trainer.num_devices, trainer.strategy.shard_size) == (8, 16)
+
+
+def test_the_torchrun_command_agrees_with_its_recipe(project):
+    launcher, _, words = doc_examples("scaling.md", "bash")[1].partition(" -m mmrl fit ")
+    trainer = TrainerCLI(None, [*words.split(), "--trainer.accelerator", "cpu"]).trainer
+    assert f"--nnodes {trainer.num_nodes} --nproc-per-node {trainer.num_devices} " in launcher
+
+
+def test_the_command_of_the_credit_page(project, mmrl, tiny):
+    [words] = doc_commands("credit.md")
+    data = ["--data.train", "data.jsonl", "--data.val", "null", "--data.test", "null"]
+    assert mmrl(*words, "--model.model_name", tiny("smolvlm"), *data, *SHORT)[0] == 0
+
+
+def test_the_commands_that_make_the_credit_picture(project, mmrl, tiny):
+    exec(shlex.split(doc_examples("seeing-credit.md", "bash")[0])[2], {})
+    [words] = doc_commands("seeing-credit.md")
+    assert mmrl(*words, "--model", tiny("smolvlm"), "--json", "credit.json")[0] == 0
+    found = json.loads(Path("credit.json").read_text())
+    assert set(re.findall(r'"(\w+)":', doc_examples("seeing-credit.md", "text")[0])) == {
+        *found, *found["signals"], *found["credit"]
+    }
+
+
+def test_the_commands_of_the_vllm_page(project):
+    [[_, *words]] = doc_commands("vllm.md")
+    assert isinstance(TrainerCLI(None, [*words, "--trainer.accelerator", "cpu"]).model.sampler, VLLMSampler)
+    extra = re.search(r"pip install '\.\[(\w+)\]'", doc_examples("vllm.md", "bash")[0])[1]
+    assert extra in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
