@@ -15,11 +15,12 @@ from pathlib import Path
 import numpy as np
 from workloads import DIGITS_PROCESSOR, MODEL
 
-# For each task: its records, and each method's own options. Dynamic sampling would give a method more answers than the
-# others get. With a pattern for each answer, VPPO would run the vision tower on eight more images for each prompt.
+# For each task: its records, its settings, and each method's own. Dynamic sampling would give a method more answers than
+# the others get. With a pattern for each answer, VPPO would run the vision tower on eight more images for each prompt.
 TASKS = {
     "digits": (
         "builtin:digits",
+        {"min_new_tokens": 8, "max_new_tokens": 8},
         {
             "GRPO": {},
             "PEPO": {},
@@ -27,15 +28,18 @@ TASKS = {
             "PGPO": {"dynamic_sampling": False},
         },
     ),
-    "order": ("builtin:digit-order", {"GRPO": {}, "VideoKTR": {}}),
+    # With the settings above, too few of the untrained model's answers are right to learn from.
+    "order": (
+        "builtin:digit-order",
+        {"min_new_tokens": 4, "max_new_tokens": 4, "temperature": 0.6},
+        {"GRPO": {}, "VideoKTR": {}},
+    ),
 }
 PROMPTS = 4
 COMMON = {
     "processor_kwargs": DIGITS_PROCESSOR,
     "rewards": ["NumberAnswer"],
     "group_size": 8,
-    "min_new_tokens": 8,
-    "max_new_tokens": 8,
     "freeze_embeddings": True,
     "kl_coef": 0.0,
     "learning_rate": 1e-5,
@@ -43,6 +47,11 @@ COMMON = {
 COLOURS = {"GRPO": "#555555", "PEPO": "#0072b2", "VPPO": "#d55e00", "PGPO": "#009e73", "VideoKTR": "#cc79a7"}
 # The frozen tower's output, which is the same in every run.
 FEATURES: dict = {}
+
+
+def options_of(task: str, method: str) -> dict:
+    _, settings, methods = TASKS[task]
+    return COMMON | settings | methods[method]
 
 
 def train(task: str, method: str, seed: int, steps: int, model: str) -> dict[str, list]:
@@ -76,11 +85,11 @@ def train(task: str, method: str, seed: int, steps: int, model: str) -> dict[str
                 curves[name].append([float(values[carries].sum()), float(values.sum())])
 
     seed_everything(seed)
-    source, methods = TASKS[task]
+    source = TASKS[task][0]
     records = read_samples(f"{source}@train")
     chosen = [records[index] for index in range(min(len(records), PROMPTS * max(steps, 1)))]
     data = VideoDataModule(chosen, f"{source}@val", num_frames=3, batch_size=PROMPTS, val_batch_size=25, num_workers=0)
-    module = getattr(mmrl, method)(model, **COMMON, **methods[method])
+    module = getattr(mmrl, method)(model, **options_of(task, method))
     trainer = Trainer(
         max_steps=steps,
         devices=1,
@@ -102,7 +111,7 @@ def train(task: str, method: str, seed: int, steps: int, model: str) -> dict[str
 def result(task: str, method: str, seed: int, steps: int, options: argparse.Namespace) -> dict | None:
     """A run's curves, from its file if it has finished with these settings."""
     path = options.out / (f"{task}-{method}-seed{seed}.json" if steps else f"{task}-untrained.json")
-    settings = {"model": options.model, "steps": steps, **COMMON, **TASKS[task][1][method]}
+    settings = {"model": options.model, "steps": steps, **options_of(task, method)}
     if path.exists() and (stored := json.loads(path.read_text()))["settings"] == settings:
         return stored
     if options.report_only:
@@ -170,7 +179,7 @@ def main() -> None:
         if untrained := result(task, "GRPO", 0, 0, options):
             before[task] = untrained["accuracy"][0][1]
             for seed in range(options.seeds):
-                for method in TASKS[task][1]:
+                for method in TASKS[task][2]:
                     if found := result(task, method, seed, options.steps, options):
                         runs.setdefault((task, method), []).append(found)
     if not runs:

@@ -1,3 +1,4 @@
+import gc
 from functools import cache
 
 import pytest
@@ -13,6 +14,11 @@ def pytest_collection_modifyitems(items):
     """Tests that share a costly fixture go to the same pytest-xdist worker."""
     for item in items:
         item.add_marker(pytest.mark.xdist_group("installed" if "installed" in item.fixturenames else item.path.stem))
+
+
+def pytest_collection_finish():
+    """The libraries' millions of objects stay for good, and going through them again and again is slow."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
