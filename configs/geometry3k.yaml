@@ -1,4 +1,4 @@
-# Qwen2.5-VL-3B on Geometry3K with GRPO, in EasyR1's settings. For 8 GPUs.
+# Qwen2.5-VL-3B on Geometry3K with GRPO, in EasyR1's settings but for its clip. For 8 GPUs.
 seed_everything: 1
 model:
   class_path: mmrl.GRPO
@@ -16,9 +16,6 @@ model:
     max_new_tokens: 2048
     temperature: 1.0
     val_temperature: 0.6
-    objective:
-      class_path: ClippedObjective
-      init_args: {clip_high: 0.3, dual_clip: 3.0}
     kl_coef: 0.01
     minibatches: 4  # 128 prompts an update
     learning_rate: 1.0e-6

@@ -26,14 +26,14 @@ def made_from(work: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
     """``work(*inputs)``, where that is a cheap copy. Under ``remaking``, autograd keeps the inputs in its place."""
     output: Any = work(*inputs)
     if output.requires_grad:
-        output._mmrl_maker = partial(work, *(each.detach() for each in inputs))
+        output._mmrl_made = partial(work, *(each.detach() for each in inputs)), output._version
     return output
 
 
 def _pack(saved: Tensor) -> Maker:
     whole = saved if saved._base is None else saved._base
-    make = getattr(whole, "_mmrl_maker", None) or _maker(whole.grad_fn)
-    if make is None or whole._version or not whole.is_contiguous():
+    make, version = getattr(whole, "_mmrl_made", None) or (_maker(whole.grad_fn), 0)
+    if make is None or whole._version != version or not whole.is_contiguous():
         kept = saved.detach()  # with its history, a saved output would keep itself alive
         return lambda: kept
     dtype, view = whole.dtype, (saved.shape, saved.stride(), saved.storage_offset())

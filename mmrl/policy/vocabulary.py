@@ -68,7 +68,7 @@ def entropy(logp: Float[Tensor, "token vocabulary"]) -> Float[Tensor, "token"]:
 def in_chunks(reduce: Callable[..., Tensor], *per_token: Tensor) -> Tensor:
     """Run a function that goes through the vocabulary on a few tokens at a time.
 
-    Its logits are dropped after each chunk and made again in the backward pass, so one chunk of them exists at most.
+    Its logits are dropped after each chunk and made again in the backward pass, so a pass holds one chunk at most.
     Those of the last chunk, which the backward pass needs first, are kept.
     """
     chunks = list(zip(*(values.split(CHUNK_TOKENS) for values in per_token), strict=True))

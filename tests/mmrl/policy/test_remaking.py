@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.functional import silu
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mmrl import LoRA
@@ -91,6 +92,7 @@ def test_a_pass_that_is_dropped_frees_its_memory_at_once(tiny, checkpointing):
         lambda x: (x * x[0]).half().float(),
         lambda x: x * torch.arange(4.0),
         lambda x: x * 3,
+        lambda x: made_from(torch.clone, x).add_(1),
         lambda x: made_from(lambda *each: torch.cat(each), x, x[:1])[2:],
     ],
 )
@@ -100,3 +102,13 @@ def test_views_casts_and_changes_in_place_keep_their_gradient(middle):
     with remaking():
         loss = middle(x).sin().sum()
     assert torch.equal(torch.autograd.grad(loss, x)[0], expected)
+
+
+def test_a_copy_that_was_filled_in_place_is_dropped_too():
+    x = torch.ones(3, 4, requires_grad=True)
+    with remaking():
+        padded = made_from(lambda rows: pad_sequence([rows, rows[:1]]), x)
+        storage, sines = StorageWeakRef(padded.untyped_storage()), padded.sin()
+    del padded
+    assert storage.expired()
+    assert torch.autograd.grad(sines.sum(), x)[0].all()
