@@ -1,7 +1,5 @@
 """Choosing tokens from a whole update."""
 
-import math
-
 from jaxtyping import Bool, Float
 from torch import Tensor
 

@@ -1,9 +1,9 @@
 """The README, and the pages that have no tests beside their code."""
 
+import json
 import re
 import shlex
 import tomllib
-import json
 from pathlib import Path
 
 import pytest
@@ -87,7 +87,9 @@ def test_the_commands_that_make_the_credit_picture(project, mmrl, tiny):
     assert mmrl(*words, "--model", tiny("smolvlm"), "--json", "credit.json")[0] == 0
     found = json.loads(Path("credit.json").read_text())
     assert set(re.findall(r'"(\w+)":', doc_examples("seeing-credit.md", "text")[0])) == {
-        *found, *found["signals"], *found["credit"]
+        *found,
+        *found["signals"],
+        *found["credit"],
     }
 
 

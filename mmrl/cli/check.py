@@ -11,7 +11,7 @@ from importlib import import_module
 from typing import Any
 
 from mmrl.cli.help import TOOLS, refuse_unknown
-from mmrl.errors import ConfigError, MMRLError, require, suggestion
+from mmrl.errors import ConfigError, MMRLError, require
 
 _EXAMPLES = """\
 examples:

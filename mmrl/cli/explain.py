@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from mmrl.cli.help import TOOLS, refuse_unknown
-from mmrl.errors import at_least_one, ConfigError, MMRLError, brief, require, suggestion
+from mmrl.errors import ConfigError, MMRLError, at_least_one, brief, require
 from mmrl.sample import Sample
 
 _EXAMPLES = """\

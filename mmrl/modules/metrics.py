@@ -2,9 +2,6 @@
 
 import math
 
-from jaxtyping import Float
-from torch import Tensor
-
 from mmrl.advantages import tied
 from mmrl.rewards.scoring import RewardSet
 from mmrl.rollouts import Rollouts

@@ -3,8 +3,8 @@
 from typing import Any
 
 from mmrl.credit import PGPOCredit, TokenCredit
-from mmrl.modules.dapo import DAPO
 from mmrl.credit.base import chained
+from mmrl.modules.dapo import DAPO
 
 
 class PGPO(DAPO):

@@ -3,8 +3,8 @@
 from typing import Any
 
 from mmrl.credit import TokenCredit, VPPOCredit
-from mmrl.modules.dapo import DAPO
 from mmrl.credit.base import chained
+from mmrl.modules.dapo import DAPO
 from mmrl.objectives import LossTerm, SampledNLL
 
 

@@ -4,9 +4,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mmrl.errors import require
+from mmrl.errors import not_negative, require
 from mmrl.objectives.aggregation import TokenMean
-from mmrl.errors import not_negative
 from mmrl.objectives.ratios import high_entropy, log_clipped, log_ratio
 from mmrl.objectives.surrogate import OffPolicyObjective
 from mmrl.rollouts import Rollouts

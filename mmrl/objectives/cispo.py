@@ -5,8 +5,8 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mmrl.objectives.aggregation import TokenMean
 from mmrl.errors import not_negative, positive
+from mmrl.objectives.aggregation import TokenMean
 from mmrl.objectives.ratios import log_clipped, log_ratio
 from mmrl.objectives.surrogate import Objective, OffPolicyObjective
 from mmrl.rollouts import Rollouts

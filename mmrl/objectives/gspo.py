@@ -6,10 +6,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mmrl.errors import require
+from mmrl.errors import not_negative, require
 from mmrl.masked import row_minmax
 from mmrl.objectives.aggregation import SequenceMean
-from mmrl.errors import not_negative
 from mmrl.objectives.ratios import clipped_loss, log_clipped, log_ratio, pooled_ratio, sequence_ratio
 from mmrl.objectives.surrogate import OffPolicyObjective
 from mmrl.rollouts import Rollouts

@@ -4,8 +4,8 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mmrl.objectives.aggregation import SequenceMean
 from mmrl.errors import not_negative, positive
+from mmrl.objectives.aggregation import SequenceMean
 from mmrl.objectives.ratios import clipped_loss, log_ratio, pooled_ratio
 from mmrl.objectives.surrogate import OffPolicyObjective
 from mmrl.rollouts import Rollouts

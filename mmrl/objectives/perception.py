@@ -3,8 +3,7 @@
 from jaxtyping import Float
 from torch import Tensor
 
-from mmrl.errors import require
-from mmrl.errors import not_negative
+from mmrl.errors import not_negative, require
 from mmrl.objectives.terms import LossTerm, k3
 from mmrl.rollouts import Rollouts
 from mmrl.signals import BlackenedPatches, ViewLogp

@@ -6,9 +6,8 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from mmrl.errors import require
+from mmrl.errors import not_negative, positive, require
 from mmrl.objectives.aggregation import SequenceMean, TokenMean
-from mmrl.errors import not_negative, positive
 from mmrl.objectives.ratios import clipped_loss, log_ratio
 from mmrl.objectives.surrogate import OffPolicyObjective
 from mmrl.rollouts import Rollouts

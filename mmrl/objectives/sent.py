@@ -7,9 +7,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mmrl.errors import require
+from mmrl.errors import not_negative, require
 from mmrl.masked import share_of
-from mmrl.errors import not_negative
 from mmrl.objectives.terms import LossTerm, ReferenceKL, k3
 from mmrl.rollouts import Rollouts
 from mmrl.signals import Models, Signal

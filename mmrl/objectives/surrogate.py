@@ -9,9 +9,8 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
 from mmrl.advantages import GroupAdvantage, UnscaledAdvantage
-from mmrl.errors import require
+from mmrl.errors import not_negative, require
 from mmrl.objectives.aggregation import Aggregation, ConstantMean
-from mmrl.errors import not_negative
 from mmrl.objectives.ratios import clipped_loss, log_ratio
 from mmrl.part import Part
 from mmrl.rollouts import Rollouts

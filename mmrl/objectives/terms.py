@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Literal
 from jaxtyping import Float
 from torch import Tensor
 
-from mmrl.errors import require
-from mmrl.errors import not_negative, positive
+from mmrl.errors import not_negative, positive, require
 from mmrl.objectives.ratios import high_entropy
 from mmrl.part import Part
 from mmrl.rollouts import Rollouts

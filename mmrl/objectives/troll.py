@@ -6,9 +6,8 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from mmrl.errors import require
+from mmrl.errors import not_negative, positive, require
 from mmrl.objectives.aggregation import SequenceMean
-from mmrl.errors import not_negative, positive
 from mmrl.objectives.ratios import log_clipped
 from mmrl.objectives.support import CurrentBins, OldBins
 from mmrl.objectives.surrogate import GO_OFF_POLICY, Objective

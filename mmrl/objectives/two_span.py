@@ -4,9 +4,9 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from mmrl.errors import not_negative
 from mmrl.masked import row_mean
 from mmrl.objectives.aggregation import Aggregation
-from mmrl.errors import not_negative
 from mmrl.objectives.ratios import clipped_loss, log_ratio, pooled_ratio
 from mmrl.objectives.surrogate import OffPolicyObjective
 from mmrl.pieces import token_ends

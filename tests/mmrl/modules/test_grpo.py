@@ -2,15 +2,15 @@ from functools import partial
 
 import pytest
 import torch
+from mmrl.datamodules import ImageDataModule
 from torch.optim import SGD
 from torch.utils.data import DataLoader
 
 from mmrl import GRPO, PEPO, LoRA, MMRLError, TokenCallback
 from mmrl.bonuses import LengthBonus
-from mmrl.datamodules import ImageDataModule
-from mmrl.modules.base import PolicyModule
 from mmrl.credit import TokenCredit
 from mmrl.errors import ConfigError
+from mmrl.modules.base import PolicyModule
 from mmrl.objectives import ClippedObjective, ConstantMean, SequenceMean, TokenMean
 from mmrl.objectives.loss import Loss
 from mmrl.policy.policy import Policy
