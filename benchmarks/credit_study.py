@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 from workloads import DIGITS_PROCESSOR, MODEL
 
-# For each task: its records, its settings, and each method's own. Dynamic sampling would give a method more answers than
-# the others get. With a pattern for each answer, VPPO would run the vision tower on eight more images for each prompt.
+# For each task: its records, its settings, and each method's own. Dynamic sampling would give a method more answers
+# than the others get. With a pattern for each answer, VPPO would run the tower on eight more images for each prompt.
 TASKS = {
     "digits": (
         "builtin:digits",
