@@ -52,7 +52,7 @@ def having(hook: str, callbacks: Sequence[Any]) -> list[Any]:
     """The callbacks that give one of these hooks something to do."""
     nothing = getattr(TokenCallback, hook)
     methods = [(each, getattr(each, hook, nothing)) for each in callbacks]
-    return [each for each, method in methods if getattr(method, "__func__", method) is not nothing]
+    return [each for each, method in methods if callable(method) and getattr(method, "__func__", method) is not nothing]
 
 
 def per_token(values: Any, rollouts: Rollouts, source: str) -> Tensor:

@@ -200,7 +200,8 @@ class PolicyModule(LightningModule):
 
     def _score(self, rollouts: Rollouts) -> Rollouts:
         """Run the rewards."""
-        rollouts.step, rollouts.progress = self.global_step, self.global_step / self.total_updates
+        fitting = self._trainer is not None and self.trainer.state.fn == "fit"
+        rollouts.step, rollouts.progress = self.global_step, self.global_step / self.total_updates if fitting else 0.0
         if len(rollouts):
             self.rewards(rollouts, self.policy.adapter.tokenizer)
         return rollouts
@@ -291,7 +292,8 @@ class PolicyModule(LightningModule):
             f"{checkpoint['hyper_parameters']['model_name']!r}. Use the config.yaml of its run folder.",
         )
         trained, lora = checkpoint["hyper_parameters"].get("lora"), self.policy_options.lora
-        if trained and lora and trained["alpha"] != lora.alpha:
+        # load_from_checkpoint puts the caller's own LoRA, if any, in the place of the stored one.
+        if isinstance(trained, dict) and lora and trained["alpha"] != lora.alpha:
             warnings.warn(
                 f"The checkpoint's adapters were trained with an alpha of {trained['alpha']}, and the config's is "
                 f"{lora.alpha}, which rescales them. Set --model.lora.alpha {trained['alpha']} for the same model.",

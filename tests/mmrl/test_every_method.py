@@ -93,7 +93,7 @@ class Bench:
         if kind == "tied":  # one group is all right, and the others all wrong
             right = (rollouts.group == 0).float()
             rollouts.rewards |= {"verdict": right, "format": right}
-            rollouts.reward, rollouts.correct = 2 * right, right.bool()
+            rollouts.reward, rollouts.accuracy, rollouts.correct = 2 * right, right, right.bool()
         rollouts.set_advantage(GroupAdvantage()(rollouts.reward, rollouts.group))
         rollouts.old_logp = self.policy.measure(rollouts).logp
         rollouts.sampler_logp = rollouts.old_logp + wobble(mask, 0.5, 1.3)

@@ -71,6 +71,8 @@ def test_validate_test_and_predict_use_the_checkpoint(project, mmrl):
         assert f"{prefix}/pass@1" in read_metrics(project / f"runs/version_{number}")[0]
     assert mmrl("predict", *again)[0] == 0
     assert [line["completions"][0] for line in read_jsonl(project / "runs/version_3/predictions.jsonl")] == after
+    assert mmrl("validate", "--config", "runs/version_1/config.yaml", "--ckpt_path", "null")[0] == 0
+    assert [a["completion"] for a in read_jsonl(project / "runs/version_4/completions.jsonl")] == before
 
 
 def test_another_logger_is_added_to_the_run_folder_and_does_not_replace_it(project, mmrl):

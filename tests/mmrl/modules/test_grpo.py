@@ -10,7 +10,6 @@ from mmrl import GRPO, PEPO, LoRA, MMRLError, TokenCallback
 from mmrl.bonuses import LengthBonus
 from mmrl.credit import TokenCredit
 from mmrl.errors import ConfigError
-from mmrl.modules.base import PolicyModule
 from mmrl.objectives import ClippedObjective, ConstantMean, SequenceMean, TokenMean
 from mmrl.objectives.loss import Loss
 from mmrl.policy.policy import Policy
@@ -123,7 +122,7 @@ def test_tied_answers_get_the_old_policys_pass_if_a_callback_may_give_them_credi
         assert passes[0] == (False, measured)
 
 
-def test_rewards_see_the_runs_progress_in_validation_too(tiny):
+def test_rewards_see_the_runs_progress_in_validation_too_and_none_after_the_run(tiny):
     seen = []
 
     class Watching(Checksum):
@@ -132,8 +131,11 @@ def test_rewards_see_the_runs_progress_in_validation_too(tiny):
             return super().score(completion)
 
     data = ImageDataModule(mixed_samples()[:1], mixed_samples()[:1], batch_size=1, num_workers=0)
-    fit(make_module(GRPO, tiny(), rewards=[Watching()], group_size=2), steps=2, data=data)
+    module = make_module(GRPO, tiny(), rewards=[Watching()], group_size=2)
+    fit(module, steps=2, data=data)
     assert sorted(set(seen)) == [(0, 0), (1, 0.5), (2, 1)]
+    module.trainer.validate(module, data, verbose=False)
+    assert seen[-1] == (2, 0)
 
 
 def test_a_bonus_leaves_a_reward_of_its_name_in_the_logs(tiny):
@@ -143,13 +145,14 @@ def test_a_bonus_leaves_a_reward_of_its_name_in_the_logs(tiny):
     torch.testing.assert_close(rollouts.rewards["length"] + rollouts.rewards["length_bonus"], rollouts.reward)
 
 
-def test_loading_adapters_under_another_alpha_warns(tiny):
+def test_adapters_load_with_the_callers_lora_and_another_alpha_in_the_config_warns(tiny, tmp_path):
     trained, other = (make_module(GRPO, tiny(), lora=LoRA(2, alpha)) for alpha in (64, 32))
-    other.configure_model()
-    checkpoint = {"state_dict": other.state_dict()}
-    PolicyModule.on_save_checkpoint(trained, checkpoint)
+    fit(trained)
+    trained.trainer.save_checkpoint(tmp_path / "a.ckpt")
+    loaded = GRPO.load_from_checkpoint(tmp_path / "a.ckpt", lora=LoRA(2, 64))
+    assert all(torch.equal(a, b) for a, b in zip(loaded.parameters(), trained.parameters(), strict=True))
     with pytest.warns(UserWarning, match="Set --model.lora.alpha 64"):
-        PolicyModule.on_load_checkpoint(other, checkpoint)
+        fit(other, steps=2, ckpt_path=tmp_path / "a.ckpt")
 
 
 def test_the_clip_acts_from_the_second_update_on(tiny):

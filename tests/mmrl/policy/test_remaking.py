@@ -105,10 +105,10 @@ def test_views_casts_and_changes_in_place_keep_their_gradient(middle):
 
 
 def test_a_copy_that_was_filled_in_place_is_dropped_too():
-    x = torch.ones(3, 4, requires_grad=True)
+    x = torch.arange(12.0).view(3, 4).requires_grad_()
     with remaking():
         padded = made_from(lambda rows: pad_sequence([rows, rows[:1]]), x)
         storage, sines = StorageWeakRef(padded.untyped_storage()), padded.sin()
     del padded
     assert storage.expired()
-    assert torch.autograd.grad(sines.sum(), x)[0].all()
+    assert torch.equal(torch.autograd.grad(sines.sum(), x)[0], x.cos() * torch.tensor([[2], [1], [1]]))
