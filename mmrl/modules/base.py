@@ -58,7 +58,7 @@ class PolicyModule(LightningModule):
         lora: Train low-rank adapters, and none of the model's own weights.
         gradient_checkpointing: Recompute each block's activations in the backward pass, to save memory.
         micro_batch_tokens: The most tokens in one forward. It changes memory and speed, and never the gradient.
-            Default: 4096, or 1024 on a CPU, and at least twice the longest prompt.
+            Default: 4096, or on a CPU 512 more than the longest prompt, and at least twice that prompt.
         share_prefix: Run each prompt once for all its answers. Default: on for every model that has an adapter.
         feature_cache_gb: Host memory, in GiB, in which a frozen tower's output is kept for later epochs.
     """

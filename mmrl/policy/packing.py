@@ -8,6 +8,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from mmrl.policy.path import Group
+from mmrl.policy.vocabulary import CHUNK_TOKENS
 from mmrl.prompt import Prompt
 from mmrl.rollouts import Rollouts
 
@@ -74,8 +75,9 @@ def token_budget(given: int | None, prompts: Sequence[Prompt], device: torch.dev
     """The most tokens in one forward. By default, answers get at least as much room as their prompt."""
     if given is not None:
         return given
-    # A CPU is at its full rate on few tokens, so more would only take memory.
-    return max([1024 if device.type == "cpu" else 4096, *(2 * len(prompt) for prompt in prompts)])
+    longest = max(map(len, prompts), default=0)
+    # A CPU is at its full rate on few tokens, so more than one chunk of the head would only take memory.
+    return max(longest + CHUNK_TOKENS if device.type == "cpu" else 4096, 2 * longest)
 
 
 def fill_batches(sizes: Sequence[int], budget: int) -> list[range]:

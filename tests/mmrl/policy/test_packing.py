@@ -39,7 +39,7 @@ def test_micro_batches_hold_each_answer_once_and_keep_to_the_budget(seed, share)
 
 @pytest.mark.parametrize(
     ("given", "length", "device", "budget"),
-    [(None, 80, "cpu", 1024), (None, 80, "cuda", 4096), (None, 6000, "cuda", 12000), (100, 6000, "cuda", 100)],
+    [(None, 80, "cpu", 592), (None, 80, "cuda", 4096), (None, 6000, "cuda", 12000), (100, 6000, "cuda", 100)],
 )
 def test_the_default_budget_leaves_a_long_prompt_room_to_be_shared(given, length, device, budget):
     prompts = [bare_prompt(), replace(bare_prompt(), ids=torch.zeros(length))]
