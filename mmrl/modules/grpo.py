@@ -32,6 +32,7 @@ from mmrl.policy.policy import Policy
 from mmrl.prompt import Prompt
 from mmrl.rollouts import Rollouts, Sampling
 from mmrl.scaling.gradients import clip_by_global_norm
+from mmrl.scaling.lockstep import in_lockstep
 from mmrl.scaling.randomness import random_states, set_random_states
 from mmrl.seeds import derive_seed
 from mmrl.signals import Models
@@ -178,6 +179,7 @@ class GRPO(PolicyModule):
                 serving.enter_context(self.sampler.serving(self.policy, self.ranks))
                 serving.enter_context(self.ranks.together())
                 own = self.sampler(self.policy, prompts, sampling, self._signals)
+                self.ranks.finish_passes()
             own._tally = self._tally
             with self._timing("reward"):
                 self._score(own)
@@ -206,7 +208,8 @@ class GRPO(PolicyModule):
     @contextmanager
     def _running(self, reference: bool) -> Iterator[Policy]:
         model = self._references[0] if reference and self._references else self.policy
-        with model.gathered(), model.without_adapters() if reference and model is self.policy else nullcontext():
+        adapters = model.without_adapters() if reference and model is self.policy else nullcontext()
+        with in_lockstep(model, self.ranks), adapters:
             yield model
 
     def _learn(self, rollouts: Rollouts) -> None:
@@ -243,7 +246,7 @@ class GRPO(PolicyModule):
         learning = (self.loss.objective.active(rollouts).any(dim=1) | may_gain_credit).tolist()
         if later := {row for rows in updates[1:] for row in rows if learning[row]} - set(updates[0]):
             rows = sorted(later.intersection(own_rows(rollouts)))
-            with self.policy.gathered(), self.ranks.together():
+            with in_lockstep(self.policy, self.ranks), self.ranks.together():
                 rollouts.old_logp[rows] = self.policy.measure(rollouts.select(rows)).logp
 
     def _assign_credit(self, update: Rollouts) -> None:

@@ -1,4 +1,4 @@
-"""Shards a policy with FSDP2, and gathers it for the passes that need no gradient."""
+"""Shards a policy with FSDP2, and gathers it for a sampler."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -82,24 +82,36 @@ def shard_like(values: Tensor, like: Tensor) -> Tensor:
     return distribute_tensor(values, like.device_mesh, like.placements, src_data_rank=None).to(like.device)
 
 
+def blocks_of(policy: nn.Module) -> list[FSDPModule]:
+    """The units of a sharded policy apart from its root, in order."""
+    return [module for module in policy.modules() if isinstance(module, FSDPModule) and module is not policy]
+
+
 @contextmanager
-def gathered(policy: nn.Module) -> Iterator[None]:
-    """Hold all the weights on every rank, so that ranks can run the model as often as each needs, without a word."""
-    units = [module for module in policy.modules() if isinstance(module, FSDPModule)]
-    if not units:
-        yield
-        return
+def root_gathered(policy: nn.Module) -> Iterator[None]:
+    """Hold all that is outside the language model's blocks. At the end, every unit is sharded again."""
     with torch.no_grad():
         policy(lambda: None)  # FSDP takes the first unit that runs for the root
-        for block in units[1:]:
-            block.set_reshard_after_forward(False, recurse=False)
-            block.unshard()
     try:
         yield
     finally:
         with torch.no_grad():
             # The next backward pass prefetches the unit that ran last, which must be the same one on every rank.
             policy(lambda: None)
-        for unit in units:
-            unit.set_reshard_after_forward(unit is not policy, recurse=False)
-            unit.reshard()
+        for unit in policy.modules():
+            if isinstance(unit, FSDPModule):
+                unit.set_reshard_after_forward(unit is not policy, recurse=False)
+                unit.reshard()
+
+
+@contextmanager
+def gathered(policy: nn.Module) -> Iterator[None]:
+    """Hold all the weights on every rank, so that ranks can run the model as often as each needs, without a word."""
+    if not isinstance(policy, FSDPModule):
+        yield
+        return
+    with root_gathered(policy):
+        for block in blocks_of(policy):
+            block.set_reshard_after_forward(False, recurse=False)
+            block.unshard()
+        yield

@@ -9,14 +9,18 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from lightning.pytorch import Callback
 from mmrl.callbacks import STARE
 from mmrl.datamodules import VideoDataModule
+from torch.distributed.tensor import DTensor
 from torch.optim import AdamW
 
 from mmrl import DAPO, FSDP, GRPO, PAPO, PEPO, PGPO, TGRPO, VPPO, LoRA, MMRLError, VideoKTR
-from mmrl.credit import AnchorCredit, DelTACredit, FlowTracerCredit, PGPOCredit, THRCredit, VERLCredit
+from mmrl.credit import AnchorCredit, DelTACredit, FlowTracerCredit, PGPOCredit, THRCredit, TokenCredit, VERLCredit
+from mmrl.errors import brief
 from mmrl.objectives import GSPO, TROLL, SENTLoss
 from mmrl.scaling.sharding import local
+from mmrl.signals import Signal
 from tests.helpers import Checksum, Recorder, clip, make_module, make_trainer, picture, sample
 
 GLOBAL_BATCH = 4
@@ -32,6 +36,59 @@ class TiesOnText(Checksum):
 class FailsOnVideo(Checksum):
     def score(self, completion):
         return 1 / (not completion.sample.videos)
+
+
+class Uneven(Signal):
+    """Runs the model once more for each clip, so not equally often on each rank, and sums over ranks in between."""
+
+    name = "uneven"
+
+    def __init__(self, fails=False):
+        self.fails = fails
+
+    def __call__(self, rollouts, models):
+        found = torch.zeros_like(rollouts.old_logp)
+        clips = [rows for index, rows in rollouts.groups().items() if rollouts.prompts[index].sample.videos]
+        for rows in clips:
+            middle = models.policy.model.get_decoder().layers[1].mlp
+            with middle.register_forward_hook(lambda _, __, output: output * (1 / (not self.fails))):
+                found[rows] = models.policy.measure(rollouts.select(rows)).logp
+        mean = models.ranks.sum(found.sum()) / models.ranks.sum(rollouts.lengths.sum())
+        return (found + mean * models.policy.measure(rollouts).logp) * rollouts.completion_mask
+
+
+class UnevenCredit(TokenCredit):
+    def __init__(self, fails=False):
+        self.needs = (Uneven(fails),)
+
+    def __call__(self, rollouts):
+        return rollouts.token_advantage * (1 + rollouts.signals["uneven"] / 10)
+
+
+class GatheredBlocks(Callback):
+    """The most blocks that were whole at once: while sampling, and in any other pass without gradient."""
+
+    def on_train_start(self, trainer, module):
+        self.most = {"sampling": 0, "measuring": 0}
+        models = [module.policy, *module._references]
+        blocks = [block for model in models for block in model.model.get_decoder().layers]
+        self.phase, sample = "measuring", module._sample
+
+        def sampling(prompts):
+            self.phase = "sampling"
+            try:
+                return sample(prompts)
+            finally:
+                self.phase = "measuring"
+
+        def count(*_):
+            if trainer.training and not torch.is_grad_enabled():
+                whole = sum(not isinstance(next(block.parameters()), DTensor) for block in blocks)
+                self.most[self.phase] = max(self.most[self.phase], whole)
+
+        module._sample = sampling
+        for block in blocks:
+            block.mlp.register_forward_hook(count)
 
 
 def records(broken=()):
@@ -84,6 +141,10 @@ VARIANTS = {
         "data": {"on_bad_record": "skip"},
         "options": {"objective": TROLL(0.005), "loss_terms": [SENTLoss()], "passes": 2, "micro_batch_tokens": 90},
     },
+    "uneven passes": {
+        "callbacks": lambda: [GatheredBlocks()],
+        "options": {"credit": UnevenCredit(), "kl_coef": 0.1, "minibatches": 2, "micro_batch_tokens": 90},
+    },
     "one rank skips all": {"broken": (0, 1, 6), "data": {"on_bad_record": "skip"}},
     "stare": {"cls": VideoKTR, "callbacks": rising_stare},
     "combined": {
@@ -99,6 +160,7 @@ OTHERS = {
     "offload": {"cls": PEPO, "fsdp": {"cpu_offload": True}},
     "bad record": {"broken": (7,)},
     "bad reward": {"options": {"rewards": [FailsOnVideo()]}},
+    "bad pass": {"options": {"credit": UnevenCredit(fails=True)}},
     "saves": {"cls": PEPO, "kind": "qwen3_vl", "steps": 2, "save": True},
     "saves lora": {"options": {"lora": LoRA(4)}, "save": True},
     "saves stare": {"cls": VideoKTR, "callbacks": rising_stare, "steps": 2, "save": True},
@@ -149,6 +211,8 @@ def run(name, model_of, folder, accelerator="cpu"):
         trainer.fit(module, data, ckpt_path=folder / scenario["resume"] if "resume" in scenario else None)
     except MMRLError as error:
         return {"error": str(error)}
+    except ZeroDivisionError as error:
+        return {"error": brief(error)}
     if scenario.get("save"):
         trainer.save_checkpoint(folder / f"{name}.ckpt")
     state = [value for each in trainer.optimizers[0].state.values() for value in each.values() if value.ndim]
@@ -158,6 +222,7 @@ def run(name, model_of, folder, accelerator="cpu"):
         "bytes": {key: sum(local(each).nbytes for each in tensors) for key, tensors in held.items()},
         "weights": {key: value.cpu().clone() for key, value in module.policy.named_weights()},
         "metrics": [*recorder.metrics, {key: float(value) for key, value in trainer.callback_metrics.items()}],
+        "gathered": [each.most for each in trainer.callbacks if isinstance(each, GatheredBlocks)],
         "lengths": [each.lengths.tolist() for each in recorder.rollouts if each],
     }
 

@@ -88,7 +88,16 @@ def test_bf16_trains_under_fsdp(name, two):
     assert all(row["train/grad_norm"] > 0 and row["train/sampler_gap"] < 0.1 for row in found["metrics"])
 
 
-@pytest.mark.parametrize(("name", "cause"), [("bad record", "'Broken 7.'"), ("bad reward", "ZeroDivisionError")])
+def test_reference_old_policy_and_signal_passes_hold_one_whole_block(two):
+    for found in two["uneven passes"]:
+        (most,) = found["gathered"]
+        assert most["measuring"] == 1 < most["sampling"]  # the next block is still on its way
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("bad record", "'Broken 7.'"), ("bad reward", "ZeroDivisionError"), ("bad pass", "ZeroDivisionError")],
+)
 def test_a_fault_on_one_rank_stops_both_with_its_cause(name, cause, two):
     first, second = (found["error"] for found in two[name])
     assert cause in second
