@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, ImageProcessingMixin
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
 
 from mmrl.errors import ConfigError, brief, require, suggestion
 from mmrl.policy.adapters import ADAPTERS, Adapter, FamilyAdapter
@@ -19,6 +20,8 @@ from mmrl.scaling.sharding import Sharding
 _EXAMPLE = "such as Qwen/Qwen2.5-VL-3B-Instruct"
 # A processor gets frames that are chosen already, so its own settings for that would do nothing.
 _FRAME_SETTINGS = ("do_sample_frames", "fps", "max_frames", "min_frames", "num_frames")
+# Checkpoints that were saved with transformers of early 2025, such as Video-R1's, name these.
+_REMOVED_IMAGE_PROCESSORS = ("Qwen2_5_VLImageProcessor", "Qwen2_5_VLImageProcessorFast")
 
 
 def load_adapter(model_name: str, processor_kwargs: Mapping[str, Any] | None = None) -> Adapter:
@@ -41,7 +44,7 @@ def load_adapter(model_name: str, processor_kwargs: Mapping[str, Any] | None = N
     )
     try:
         # A copy, since Qwen's processors write into the size that they are given.
-        processor = AutoProcessor.from_pretrained(model_name, **deepcopy(dict(processor_kwargs or {})))
+        processor = _load_processor(model_name, config, deepcopy(dict(processor_kwargs or {})))
     except Exception as error:
         raise ConfigError(
             f"Cannot load the processor of {model_name!r} ({brief(error)}). "
@@ -56,6 +59,17 @@ def load_adapter(model_name: str, processor_kwargs: Mapping[str, Any] | None = N
     if "max_pixels" in _settings(processor.image_processor):
         _keep_pixel_limits(processor, processor_kwargs or {})
     return ADAPTERS.get(config.model_type, Adapter)(processor, config)
+
+
+def _load_processor(model_name: str, config: Any, settings: dict[str, Any]) -> Any:
+    try:
+        named = ImageProcessingMixin.get_image_processor_dict(model_name)[0].get("image_processor_type")
+    except OSError:  # AutoProcessor says what is missing
+        named = None
+    if named not in _REMOVED_IMAGE_PROCESSORS:
+        return AutoProcessor.from_pretrained(model_name, **settings)
+    # Given the config, which AutoProcessor does not hand on, each part falls back on the class for this type of model.
+    return PROCESSOR_MAPPING[type(config)].from_pretrained(model_name, config=config, **settings)
 
 
 def _settings(part: Any) -> set[str]:
@@ -99,7 +113,10 @@ def load_policy(model_name: str, adapter: Adapter, options: PolicyOptions, dtype
         f"(only for {', '.join(ADAPTERS)}). Leave --model.share_prefix unset to take the plain path.",
     )
     try:
-        loaded: Any = AutoModelForImageTextToText.from_pretrained(model_name, dtype=dtype, output_loading_info=True)
+        # transformers would swap in kernels from the Hub, and in eval mode it takes those that have no backward.
+        loaded: Any = AutoModelForImageTextToText.from_pretrained(
+            model_name, dtype=dtype, use_kernels=False, output_loading_info=True
+        )
     except Exception as error:
         raise ConfigError(
             f"Cannot load the weights of {model_name!r} ({brief(error)}). Check that its weight files are whole."

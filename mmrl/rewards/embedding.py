@@ -43,7 +43,7 @@ class EmbeddingSimilarity(Reward):
             self.device = torch.device(device)
             self.tokenizer = AutoTokenizer.from_pretrained(model_name, padding_side="right")
             with torch.random.fork_rng(devices=[]):  # the run's random numbers must not depend on this reward
-                self.model = AutoModel.from_pretrained(model_name, dtype=torch.float32).eval()
+                self.model = AutoModel.from_pretrained(model_name, dtype=torch.float32, use_kernels=False).eval()
         except (OSError, ValueError, RuntimeError) as error:
             raise ConfigError(
                 f"Cannot load the encoder {model_name!r}: {brief(error)}. "

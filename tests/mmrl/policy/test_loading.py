@@ -3,12 +3,14 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
-from transformers import GPT2Config
+from transformers import AutoProcessor, GPT2Config, modeling_utils
 
+from mmrl import GRPO
 from mmrl.errors import ConfigError, RecordError
 from mmrl.policy.loading import load_adapter
-from tests.helpers import make_policy, picture, prepare, random_answers, sample
+from tests.helpers import clip, fit, make_module, make_policy, picture, prepare, random_answers, sample
 from tests.mmrl.policy.oracle import Oracle
 
 
@@ -97,3 +99,38 @@ def test_a_tile_may_end_in_part_of_a_patch_as_in_smolvlm2_at_2b(tiny):
     Oracle(tiny("smolvlm"), **settings).assert_matches(rollouts, scores, policy.vocabulary.banned_ids)
     with pytest.raises(ConfigError, match="multiple of 16"):
         load_adapter(tiny("smolvlm"), {"max_image_size": {"longest_edge": 40}})
+
+
+def test_no_kernel_from_the_hub_is_swapped_in(tiny, monkeypatch):
+    swapped = []
+    monkeypatch.setenv("USE_HUB_KERNELS", "YES")
+    monkeypatch.setattr(modeling_utils, "kernelize", lambda model, **_: swapped.append(model))
+    policy = make_policy(tiny())
+    policy.measure(random_answers(prepare(policy, [sample("?")]), [[2]]))  # a change of mode would swap them in too
+    assert not swapped
+    assert not policy.model.use_kernels
+
+
+def test_a_folder_that_names_qwens_removed_image_processor_trains_and_exports(tiny, mmrl, tmp_path):
+    def with_image_processor(name):
+        folder = shutil.copytree(tiny(), tmp_path / name, ignore=shutil.ignore_patterns("processor_config.json"))
+        published = {"min_pixels": 3136, "max_pixels": 9 * 28**2, "image_mean": [0.1, 0.2, 0.3]}
+        named = {"image_processor_type": name, "processor_class": "Qwen2_5_VLProcessor"}
+        (folder / "preprocessor_config.json").write_text(json.dumps(published | named))
+        return folder
+
+    def inputs(processor):
+        media = {"images": [picture(0, 280, 280)], "videos": [clip(0).frames]}
+        return dict(processor(text="<|image_pad|><|video_pad|>", **media, return_tensors="pt"))
+
+    old, current = map(with_image_processor, ["Qwen2_5_VLImageProcessor", "Qwen2VLImageProcessor"])
+    files = {path: path.read_bytes() for path in old.iterdir()}
+    module = make_module(GRPO, str(old), processor_kwargs={"max_pixels": 4 * 28**2})
+    fit(module)
+    module.trainer.save_checkpoint(tmp_path / "a.ckpt")
+    assert mmrl("export", tmp_path / "a.ckpt", tmp_path / "out")[0] == 0
+    assert {path: path.read_bytes() for path in old.iterdir()} == files
+    expected = inputs(load_adapter(str(current), {"max_pixels": 4 * 28**2}).processor)
+    assert expected["image_grid_thw"].tolist() == [[1, 4, 4]]
+    for processor in (module.policy.adapter.processor, AutoProcessor.from_pretrained(tmp_path / "out")):
+        torch.testing.assert_close(inputs(processor), expected, atol=0, rtol=0)
