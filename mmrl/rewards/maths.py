@@ -1,13 +1,16 @@
-"""Mathematical equality, checked by math-verify in a process of its own."""
+"""Mathematical equality, checked by math-verify in processes of its own."""
 
 import logging
 import math
 import re
+from collections.abc import Sequence
+from typing import Any
 
 from mmrl.errors import require
 from mmrl.rewards.base import Completion, Reward
 from mmrl.rewards.extract import after_reasoning, boxed, reference_answer
-from mmrl.rewards.worker import Overrun, Worker
+from mmrl.rewards.pool import WorkerPool
+from mmrl.rewards.worker import Overrun
 
 # A word, Markdown, a line break, or a sign that is not plain arithmetic.
 _NOT_A_FORMULA = re.compile(r"[A-Za-z]{2}|\*\*|[^A-Za-z0-9 +\-*/^=<>().,\[\]]")
@@ -16,7 +19,8 @@ _NOT_A_FORMULA = re.compile(r"[A-Za-z]{2}|\*\*|[^A-Za-z0-9 +\-*/^=<>().,\[\]]")
 class MathAnswer(Reward):
     """1 if the final answer is mathematically equal to the reference, such as ``0.5`` and ``\\frac{1}{2}``.
 
-    A check that runs past the time limit ends its process, scores 0 and is counted as a timeout.
+    A check that runs past the time limit ends its process, scores 0 and is counted as a timeout. A large batch is
+    spread over this rank's cores, and each distinct pair of final answer and reference is checked once.
 
     Args:
         timeout: Seconds for one check, counted from when it starts.
@@ -32,27 +36,39 @@ class MathAnswer(Reward):
         self.timeout = timeout
         self._timeouts = 0
         # Its own, so that it is just as safe when a user's reward calls it.
-        self._worker = Worker(_Checker, self.name)
+        self._pool = WorkerPool(_Checker, self.name)
 
     def score(self, completion: Completion) -> float | None:
-        reference = reference_answer(completion.sample)
-        if reference is None:
-            return None
-        text = after_reasoning(completion.text)
-        inside = boxed(text)
-        answer = text if inside is None else f"\\boxed{{{inside}}}"
-        try:
-            return float(self._worker.call("equal", reference, answer, seconds=self.timeout))
-        except Overrun:
-            self._timeouts += 1
-            return 0.0
+        return self._grade([completion])[0]
+
+    def __call__(self, completions: Sequence[Completion]) -> Sequence[Any]:
+        if getattr(self.score, "__func__", None) is not MathAnswer.score:  # a user's own must see every answer
+            return super().__call__(completions)
+        return self._grade(completions)
+
+    def _grade(self, completions: Sequence[Completion]) -> list[float | None]:
+        pairs = [_pair(completion) for completion in completions]
+        distinct = list(dict.fromkeys(filter(None, pairs)))
+        results = dict(zip(distinct, self._pool.map("equal", distinct, self.timeout), strict=True))
+        self._timeouts += sum(isinstance(results[pair], Overrun) for pair in pairs if pair)
+        return [float(results[pair] is True) if pair else None for pair in pairs]
 
     def take_counts(self) -> dict[str, float]:
         count, self._timeouts = self._timeouts, 0
         return {"timeouts": count}
 
     def close(self) -> None:
-        self._worker.close()
+        self._pool.close()
+
+
+def _pair(completion: Completion) -> tuple[str, str] | None:
+    """The reference and the final answer, or None if there is no reference."""
+    reference = reference_answer(completion.sample)
+    if reference is None:
+        return None
+    text = after_reasoning(completion.text)
+    inside = boxed(text)
+    return reference, text if inside is None else f"\\boxed{{{inside}}}"
 
 
 class _Checker:

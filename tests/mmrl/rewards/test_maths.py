@@ -3,7 +3,8 @@ from contextlib import closing
 
 import pytest
 
-from mmrl.rewards import Completion, MathAnswer
+from mmrl.rewards import Completion, MathAnswer, pool
+from mmrl.rewards.worker import Worker
 from tests.helpers import read_jsonl, sample, shared
 
 
@@ -45,6 +46,53 @@ def score(reward, text, reference):
 def test_equality(reward, text, reference, expected):
     assert score(reward, text, reference) == expected
     assert reward.take_counts() == {"timeouts": 0}
+
+
+@pytest.fixture
+def checks(monkeypatch):
+    """The worker and the arguments of each check."""
+    seen, call = [], Worker.call
+
+    def watched(worker, method, *arguments, seconds):
+        seen.append((worker, arguments))
+        return call(worker, method, *arguments, seconds=seconds)
+
+    monkeypatch.setattr(Worker, "call", watched)
+    return seen
+
+
+def batch(pairs):
+    return [Completion(text, sample("?", answer=reference)) for text, reference in pairs]
+
+
+def test_a_pair_is_checked_once_and_a_small_batch_starts_no_more_processes(reward, checks, monkeypatch):
+    monkeypatch.setattr(pool, "cores_per_rank", lambda: 8)
+    pairs = [("So \\boxed{2}.", "2"), ("\\boxed{2}", "3"), ("2", None), ("Thus \\boxed{2}", "2"), ("\\boxed{3}", "3")]
+    assert reward(batch(pairs * 40)) == [1, 0, None, 1, 1] * 40
+    assert [arguments for _, arguments in checks] == [("2", "\\boxed{2}"), ("3", "\\boxed{2}"), ("3", "\\boxed{3}")]
+    assert len({worker for worker, _ in checks}) == 1
+    assert reward([]) == []
+
+
+def test_a_subclass_scores_each_answer_its_own_way(reward):
+    class Signed(MathAnswer):
+        def score(self, completion):
+            return 2 * super().score(completion) - 1
+
+    signed = Signed()
+    signed._pool = reward._pool  # which has started already
+    assert signed(batch([("1", "1"), ("2", "1")])) == [1, -1]
+
+
+def test_a_large_batch_is_spread_over_the_cores_and_keeps_its_order_and_its_time_limit(checks, monkeypatch):
+    monkeypatch.setattr(pool, "cores_per_rank", lambda: 2)
+    pairs = [(f"\\boxed{{{number}}}", str(number + (number % 3 > 0))) for number in range(100)]
+    runaway = [("\\boxed{9^{9^{9^{9}}}}", "1")]
+    with closing(MathAnswer(timeout=2)) as reward:
+        assert reward(batch(runaway + pairs + runaway)) == [0, *(number % 3 == 0 for number in range(100)), 0]
+        assert reward.take_counts() == {"timeouts": 2}
+    assert len(checks) == 101
+    assert len({worker for worker, _ in checks}) == 2
 
 
 def test_it_works_off_the_main_thread(reward):
