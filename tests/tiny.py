@@ -7,7 +7,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 FAMILIES = ["qwen2_5_vl", "qwen3_vl", "smolvlm"]
 OTHER_MODELS = ["llava", "qwen2_vl"]
 
-_QWEN_TOKENS = ["<|im_start|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+QWEN_TOKENS = ["<|im_start|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+QWEN_IDS = ["vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id"]
 _SMOL_TOKENS = ["<|im_start|>", "<fake_token_around_image>", "<global-img>", "<image>", "<end_of_utterance>"]
 _SMOL_TOKENS += [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
 
@@ -21,9 +22,16 @@ def _template(image, video=""):
     )
 
 
-def _tokenizer(special):
-    """One token for each byte. The pad token is also an end token, as in several real models."""
+QWEN_TEMPLATE = _template(*(f"<|vision_start|><|{media}_pad|><|vision_end|>" for media in ("image", "video")))
+
+
+def byte_tokenizer(special, size=0):
+    """One token for each byte. The pad token is also an end token, as in several real models.
+
+    Words that no text is encoded to fill it up to ``size``.
+    """
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    alphabet += [f"w{index}" for index in range(size - len(alphabet) - len(special) - 2)]
     backend = Tokenizer(models.BPE({letter: index for index, letter in enumerate(alphabet)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
@@ -51,7 +59,7 @@ def _text_config(tokenizer, **more):
 
 
 def _qwen(kind):
-    tokenizer = _tokenizer(_QWEN_TOKENS)
+    tokenizer = byte_tokenizer(QWEN_TOKENS)
     patch = 16 if kind == "qwen3_vl" else 14
     sizing = {"patch_size": patch, "size": {"shortest_edge": 4 * patch**2, "longest_edge": 48 * patch**2}}
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 2, 2]}
@@ -74,10 +82,9 @@ def _qwen(kind):
         image_processor=tf.Qwen2VLImageProcessor(**sizing, image_mean=video.image_mean, image_std=video.image_std),
         tokenizer=tokenizer,
         video_processor=video,
-        chat_template=_template(*(f"<|vision_start|><|{media}_pad|><|vision_end|>" for media in ("image", "video"))),
+        chat_template=QWEN_TEMPLATE,
     )
-    names = ["vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id"]
-    ids = dict(zip(names, tokenizer.convert_tokens_to_ids(_QWEN_TOKENS[1:]), strict=True))
+    ids = dict(zip(QWEN_IDS, tokenizer.convert_tokens_to_ids(QWEN_TOKENS[1:]), strict=True))
     tied = kind == "qwen3_vl"  # as the smaller real models have it
     return processor, classes[1](text_config=text, vision_config=vision, tie_word_embeddings=tied, **ids)
 
@@ -93,7 +100,7 @@ _VISION = {
 
 
 def _smolvlm():
-    tokenizer = _tokenizer(_SMOL_TOKENS)
+    tokenizer = byte_tokenizer(_SMOL_TOKENS)
     sizing = {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 32}}
     processor = tf.SmolVLMProcessor(
         image_processor=tf.SmolVLMImageProcessor(**sizing),
@@ -113,7 +120,7 @@ def _smolvlm():
 
 
 def _llava():
-    tokenizer = _tokenizer(["<|im_start|>", "<image>"])
+    tokenizer = byte_tokenizer(["<|im_start|>", "<image>"])
     processor = tf.LlavaProcessor(
         image_processor=tf.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size={"height": 32, "width": 32}),
         tokenizer=tokenizer,

@@ -8,9 +8,9 @@ from torch.nn.utils.rnn import pad_sequence
 from mmrl import Rollouts
 from mmrl.rewards.scoring import RewardSet
 from tests.helpers import bare_prompt, sample
-from tests.tiny import _tokenizer
+from tests.tiny import byte_tokenizer
 
-BYTES = _tokenizer(["<mark>"])
+BYTES = byte_tokenizer(["<mark>"])
 
 
 def record(answer="1", question="?", **columns):

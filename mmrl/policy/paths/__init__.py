@@ -1,0 +1,1 @@
+"""The ways in which a policy runs its model over prompts and answers."""
