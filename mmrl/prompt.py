@@ -66,6 +66,8 @@ class Prompt:
     """One for each image and clip, in the order of the prompt."""
     remote: bool = False
     """Whether another rank answers it. Then its pixels are not here."""
+    holder: int = 0
+    """For a remote prompt, that rank."""
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -31,7 +31,7 @@ from mmrl.samplers.names import ShortName, as_sampler
 from mmrl.scaling.checkpoints import CheckpointFiles
 from mmrl.scaling.randomness import random_states, set_random_states
 from mmrl.scaling.ranks import Ranks
-from mmrl.scaling.strategy import FSDP
+from mmrl.scaling.strategy import FSDP, timeout_of
 from mmrl.seeds import derive_seed
 from mmrl.tally import Tally
 
@@ -147,7 +147,7 @@ class PolicyModule(LightningModule):
             f"{', '.join(WEIGHT_DTYPES)}.",
         )
         check_strategy(self.trainer)
-        self.ranks = Ranks(self.global_rank, self.trainer.world_size)
+        self.ranks = Ranks(self.global_rank, self.trainer.world_size, timeout_of(self.trainer.strategy))
         self.seed = self.ranks.gather(self.seed)[0]
         self.sampler.check(self)
         # torch may prefer cuDNN's attention, which builds a plan for each new shape. Here every token brings one.

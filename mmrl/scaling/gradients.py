@@ -29,7 +29,7 @@ def clip_by_global_norm(weights: Sequence[Tensor], limit: float | None, ranks: R
         if weight.grad is None:  # skipping work must not skip a weight's momentum
             weight.grad = torch.zeros_like(weight)
     gradients = [local(weight.grad) for weight in weights]  # type: ignore[arg-type]
-    norm = get_total_norm([gradient for gradient in gradients if gradient.numel()]).float()
+    norm = get_total_norm([gradient for gradient in gradients if gradient.numel()]).float().cpu()
     if isinstance(weights[0], DTensor):
         copies = ranks.count // weights[0].device_mesh.shape[-1]
         norm = (ranks.sum(norm.square()) / copies).sqrt()

@@ -1,8 +1,10 @@
 """What ranks say to each other, outside the model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from datetime import timedelta
+from functools import cached_property
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -10,8 +12,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mmrl.errors import MMRLError, brief
+from mmrl.prompt import Prompt
 from mmrl.rollouts import Rollouts, concatenate
-from mmrl.tally import Tally
+from mmrl.scaling.messages import decode, encode
+from mmrl.scaling.unpadded import Unpadded
 
 T = TypeVar("T")
 
@@ -41,21 +45,25 @@ class Passes(Protocol):
 class Ranks:
     """All the ranks of a run, which may be one. Every rank must make the same calls, in the same order.
 
+    They talk from host to host, in a gloo group of their own, so a message never waits for the work that is queued on
+    a GPU. All of it goes through ``_deliver``.
+
     Attributes:
         rank: This rank's number.
         count: How many there are.
+        timeout: How long a rank waits for the others. Default: torch's.
     """
 
-    def __init__(self, rank: int = 0, count: int = 1) -> None:
+    def __init__(self, rank: int = 0, count: int = 1, timeout: timedelta | None = None) -> None:
         self.rank = rank
         self.count = count
+        self.timeout = timeout
         self._passes: Passes | None = None
         self._told: Exception | None = None
 
     def gather(self, value: T) -> list[T]:
         """Each rank's value. Tensors in it must be on the CPU."""
-        self._serve(_EXCHANGE)
-        return self._unless_fault(self._exchange(value))
+        return self._send([value] * self.count)
 
     def sum(self, values: Tensor) -> Tensor:
         """The sum of each rank's tensor."""
@@ -65,11 +73,29 @@ class Ranks:
         """The answers of all ranks, in the order of the ranks. Other ranks' prompts come without their pixels."""
         if self.count == 1:
             return own
-        light = replace(own.to("cpu"), prompts=[prompt.for_other_ranks() for prompt in own.prompts], _tally=Tally())
-        parts = [
-            own if rank == self.rank else part.to(own.group.device) for rank, part in enumerate(self.gather(light))
-        ]
+        parts = []
+        for rank, part in enumerate(self.gather(Unpadded(own))):
+            prompts = own.prompts if rank == self.rank else [replace(prompt, holder=rank) for prompt in part.prompts]
+            parts.append(part.padded(prompts, own.group.device))
         return replace(concatenate(parts), _tally=own._tally)
+
+    def holder(self, prompt: Prompt) -> int:
+        """The rank that has the pixels of a prompt from ``join``."""
+        return prompt.holder if prompt.remote else self.rank
+
+    def fetch(self, prompts: Sequence[Prompt], wanted: Iterable[int]) -> list[Prompt]:
+        """The prompts from ``join``, which all ranks list alike, with the pixels of those at the wanted indices."""
+        held: list[list[int]] = [[] for _ in range(self.count)]
+        for index, prompt in enumerate(prompts):
+            held[self.holder(prompt)].append(index)
+        lacking = {index for index in wanted if prompts[index].remote}
+        requests = [[place for place, index in enumerate(indices) if index in lacking] for indices in held]
+        replies = self._send([[prompts[held[self.rank][place]] for place in each] for each in self._send(requests)])
+        found = list(prompts)
+        for indices, places, reply in zip(held, requests, replies, strict=True):
+            for place, prompt in zip(places, reply, strict=True):
+                found[indices[place]] = prompt
+        return found
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -113,6 +139,10 @@ class Ranks:
         if self._passes:
             self.gather(None)
 
+    def _send(self, values: list[T]) -> list[T]:
+        self._serve(_EXCHANGE)
+        return self._unless_fault(self._deliver(values))
+
     def _serve(self, wanted: int) -> None:
         if self._passes:
             self._passes.finish()
@@ -130,8 +160,22 @@ class Ranks:
         return max(self._exchange(number))
 
     def _exchange(self, value: Any) -> list[Any]:
-        values = [value] * self.count
-        if self.count > 1:
-            with torch.inference_mode(False):
-                dist.all_gather_object(values, value)
-        return values
+        return self._deliver([value] * self.count)
+
+    @torch.inference_mode(False)  # gloo fills the tensors from another thread
+    def _deliver(self, values: list[Any]) -> list[Any]:
+        """Hand each rank its value. Returns what each had for this one."""
+        if self.count == 1:
+            return values
+        messages = {key: encode(value) for key, value in {id(value): value for value in values}.items()}
+        outgoing = [messages[id(value)] for value in values]
+        sent = torch.tensor([len(message) for message in outgoing], device="cpu")
+        sizes = torch.empty_like(sent)
+        dist.all_to_all_single(sizes, sent, group=self._group)
+        incoming = outgoing[0].new_empty(int(sizes.sum()))
+        dist.all_to_all_single(incoming, torch.cat(outgoing), sizes.tolist(), sent.tolist(), group=self._group)
+        return [decode(message) for message in incoming.split(sizes.tolist())]
+
+    @cached_property
+    def _group(self) -> Any:
+        return dist.new_group(backend="gloo", timeout=self.timeout)

@@ -6,13 +6,28 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
 from mmrl.errors import require
 from mmrl.scaling.checkpoints import read_checkpoint, write_sharded
 from mmrl.scaling.sharding import Sharding
+
+
+def timeout_of(strategy: Strategy) -> timedelta | None:
+    """How long its ranks wait for each other. A new process group does not inherit that from the first."""
+    return getattr(strategy, "_timeout", None)
+
+
+def shard_mesh(device_type: str, shard_size: int, timeout: timedelta | None) -> DeviceMesh:
+    """All ranks, in rows that each share one copy. ``init_device_mesh`` would give its groups torch's own timeout."""
+    grid = torch.arange(dist.get_world_size()).view(-1, shard_size)
+    if len(grid) == 1:
+        return DeviceMesh.from_group(dist.group.WORLD, device_type, mesh_dim_names=("shard",))  # type: ignore[arg-type]
+    groups = [dist.new_subgroups_by_enumeration(axis.tolist(), timeout)[0] for axis in (grid.T, grid)]
+    return DeviceMesh.from_group(groups, device_type, grid, mesh_dim_names=("copy", "shard"))
 
 
 class FSDP(ModelParallelStrategy):
@@ -40,8 +55,7 @@ class FSDP(ModelParallelStrategy):
         )
         self._data_parallel_size = count
         super().setup_environment()
-        shape = {"copy": count // size, "shard": size} if size < count else {"shard": size}
-        self._shard_mesh = init_device_mesh(self.root_device.type, tuple(shape.values()), mesh_dim_names=tuple(shape))
+        self._shard_mesh = shard_mesh(self.root_device.type, size, self._timeout)
 
     @property
     def sharding(self) -> Sharding:
