@@ -35,7 +35,11 @@ class Sharding:
 
         Each block of the language model is a unit. All else, the vision tower included, is one more, which stays
         gathered for a whole pass. So ranks may run the tower and the head any number of times, or not at all.
+        A policy that trains nothing, as the reference, is held in the type that it computes in.
         """
+        if self.compute_dtype and not any(weight.requires_grad for weight in policy.parameters()):
+            for weight in policy.parameters():  # and not the buffers, which hold rotary frequencies
+                weight.data = weight.data.to(self.compute_dtype)
         options: dict[str, Any] = {
             "mesh": self.mesh,
             "mp_policy": MixedPrecisionPolicy(self.compute_dtype, torch.float32, cast_forward_inputs=False),

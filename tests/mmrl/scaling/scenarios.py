@@ -24,6 +24,7 @@ from mmrl.signals import Signal
 from tests.helpers import Checksum, Recorder, clip, make_module, make_trainer, picture, sample
 
 GLOBAL_BATCH = 4
+TIMEOUT_MINUTES = 17
 # Adam's usual eps would blow the rounding of a gradient near 0 up to a whole step.
 STEADY = {"optimizer": partial(AdamW, eps=1e-3, fused=True), "learning_rate": 3e-3}
 
@@ -197,8 +198,9 @@ def run(name, model_of, folder, accelerator="cpu"):
     data = VideoDataModule(records(scenario.get("broken", ())), records()[:5], **sizes, **scenario.get("data", {}))
     recorder = Metrics()
     recorder.stop_at = scenario.get("steps")
+    fsdp = FSDP(timeout_minutes=TIMEOUT_MINUTES, **scenario.get("fsdp", {}))
     trainer = make_trainer(
-        strategy=scenario.get("strategy", FSDP(**scenario.get("fsdp", {}))) if "WORLD_SIZE" in os.environ else "auto",
+        strategy=scenario.get("strategy", fsdp) if "WORLD_SIZE" in os.environ else "auto",
         accelerator=accelerator,
         devices=devices,
         num_nodes=count // devices,
@@ -224,7 +226,14 @@ def run(name, model_of, folder, accelerator="cpu"):
         "metrics": [*recorder.metrics, {key: float(value) for key, value in trainer.callback_metrics.items()}],
         "gathered": [each.most for each in trainer.callbacks if isinstance(each, GatheredBlocks)],
         "lengths": [each.lengths.tolist() for each in recorder.rollouts if each],
+        "timeouts": timeouts(module) if trainer.strategy is fsdp and accelerator == "cpu" else [],
     }
+
+
+def timeouts(module):
+    """In minutes: those of the groups that the weights are sharded over, and that of the group for messages."""
+    groups = [*next(module.parameters()).device_mesh.get_all_groups(), module.ranks._group]
+    return [group._get_backend(torch.device("cpu")).options._timeout.total_seconds() / 60 for group in groups]
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from transformers import AutoModelForImageTextToText
 
 from tests.helpers import make_policy
 from tests.mmrl.scaling.launch import run_scenarios
-from tests.mmrl.scaling.scenarios import METHODS, SCENARIOS, VARIANTS, run
+from tests.mmrl.scaling.scenarios import METHODS, SCENARIOS, TIMEOUT_MINUTES, VARIANTS, run
 from tests.tiny import FAMILIES
 
 
@@ -86,6 +86,17 @@ def test_bf16_trains_under_fsdp(name, two):
     found = two[name][0]
     assert {value.dtype for value in found["weights"].values()} == {torch.bfloat16 if "true" in name else torch.float32}
     assert all(row["train/grad_norm"] > 0 and row["train/sampler_gap"] < 0.1 for row in found["metrics"])
+
+
+def test_the_reference_is_held_in_bf16_under_mixed_precision(two):
+    for found in two["bf16-mixed"]:
+        assert found["bytes"]["reference"] == found["bytes"]["policy"] / 2
+        assert found["metrics"][0]["train/kl"] < 1e-6  # it computes what the policy does
+
+
+def test_the_timeout_reaches_every_group(two_nodes):
+    for name, groups in (("GRPO", 3), ("over all nodes", 2)):
+        assert [found["timeouts"] for found in two_nodes[name]] == [[TIMEOUT_MINUTES] * groups] * 4
 
 
 def test_reference_old_policy_and_signal_passes_hold_one_whole_block(two):
