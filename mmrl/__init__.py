@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from mmrl.hooks import TokenCallback
     from mmrl.modules import DAPO, GRPO, PAPO, PEPO, PGPO, TGRPO, VPPO, Perceval, VideoKTR
     from mmrl.policy.lora import LoRA
+    from mmrl.policy.speedups.kernels import Speedups
     from mmrl.rollouts import Rollouts
     from mmrl.sample import Sample
     from mmrl.scaling.strategy import FSDP
@@ -26,6 +27,7 @@ __all__ = [
     "Perceval",
     "Rollouts",
     "Sample",
+    "Speedups",
     "TokenCallback",
     "VideoKTR",
 ]
@@ -36,6 +38,7 @@ _HOMES = {
     "MMRLError": "mmrl.errors",
     "Rollouts": "mmrl.rollouts",
     "Sample": "mmrl.sample",
+    "Speedups": "mmrl.policy.speedups.kernels",
     "TokenCallback": "mmrl.hooks",
 }
 

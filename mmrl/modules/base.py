@@ -20,6 +20,7 @@ from mmrl.modules.precision import WEIGHT_DTYPES, float32_by_default
 from mmrl.policy.loading import load_adapter, load_policy, load_sharded_policy
 from mmrl.policy.lora import LoRA
 from mmrl.policy.policy import Policy, PolicyOptions
+from mmrl.policy.speedups.kernels import Speedups
 from mmrl.preparing import Preparer
 from mmrl.prompt import Prompt, PromptBatch
 from mmrl.rewards import Reward
@@ -61,6 +62,7 @@ class PolicyModule(LightningModule):
             Default: 4096, or on a CPU 512 more than the longest prompt, and at least twice that prompt.
         share_prefix: Run each prompt once for all its answers. Default: on for every model that has an adapter.
         feature_cache_gb: Host memory, in GiB, in which a frozen tower's output is kept for later epochs.
+        speedups: Switches for the paths that only a GPU can run. Default: all are on.
     """
 
     policy: Policy
@@ -86,6 +88,7 @@ class PolicyModule(LightningModule):
         micro_batch_tokens: int | None = None,
         share_prefix: bool | None = None,
         feature_cache_gb: float = 2.0,
+        speedups: Speedups | None = None,
     ) -> None:
         super().__init__()
         require(temperature > 0, f"temperature must be positive, got {temperature}. Try 1.0.")
@@ -115,6 +118,7 @@ class PolicyModule(LightningModule):
             micro_batch_tokens,
             feature_cache_gb,
             lora,
+            speedups=speedups or Speedups(),
         )
         self.seed = torch.initial_seed()
         self.total_updates = math.inf

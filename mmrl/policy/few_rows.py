@@ -8,6 +8,9 @@ from typing import Any
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from mmrl.utils.devices import free_memory, is_accelerator
 
 # Up to this many rows, the CPU's BLAS is as fast with the weight as the first operand, and on some twice as fast.
 _WEIGHT_FIRST = 48
@@ -33,28 +36,39 @@ def _linear(layer: nn.Linear, inputs: Float[Tensor, "*row in"]) -> Float[Tensor,
 @contextmanager
 def few_rows(model: nn.Module, device: torch.device) -> Iterator[None]:
     """Within this, the model's linear layers are set up for decoding. It is for passes without gradient."""
-    with _casting_once(device) if torch.is_autocast_enabled(device.type) else _on_a_cpu(model, device):
+    with _casting_once(model, device) if torch.is_autocast_enabled(device.type) else _on_a_cpu(model, device):
         yield
 
 
 @contextmanager
-def _casting_once(device: torch.device) -> Iterator[None]:
-    """Lightning's autocast casts each weight for each token. This keeps the casts of those that are trained.
+def _casting_once(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Autocast would cast each weight for each token. This puts cast copies in their place.
 
-    They take half the room that their gradients will. A frozen weight has no such room, and is cast each time.
+    A trained weight's copy takes half the room that its gradient will. Frozen ones are copied if there is room.
     """
+    dtype = torch.get_autocast_dtype(device.type)
+    weights = [
+        (layer, name, weight)
+        for layer in model.modules()
+        if isinstance(layer, nn.Linear)
+        for name, weight in layer.named_parameters(recurse=False)
+        if weight.dtype != dtype and not isinstance(weight, DTensor)
+    ]
+    if 3 * sum(weight.numel() for *_, weight in weights) * dtype.itemsize > (free_memory(device) or 0):
+        weights = [each for each in weights if each[2].requires_grad]
     try:
-        with torch.autocast(device.type, torch.get_autocast_dtype(device.type), cache_enabled=True):
-            yield
+        for layer, name, weight in weights:
+            setattr(layer, name, nn.Parameter(weight.to(dtype), requires_grad=False))
+        yield
     finally:
-        torch.clear_autocast_cache()
+        for layer, name, weight in weights:
+            setattr(layer, name, weight)
 
 
 @contextmanager
 def _on_a_cpu(model: nn.Module, device: torch.device) -> Iterator[None]:
-    layers: list[Any] = [
-        m for m in model.modules() if device.type == "cpu" and type(m) is nn.Linear and m.weight.dtype == torch.float32
-    ]
+    modules = [] if is_accelerator(device) else model.modules()
+    layers: list[Any] = [m for m in modules if type(m) is nn.Linear and m.weight.dtype == torch.float32]
     for layer in layers:
         layer.forward = partial(_linear, layer)
     try:

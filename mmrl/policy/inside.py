@@ -10,8 +10,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mmrl.errors import ConfigError
-from mmrl.policy.attention import PackedLayout
-from mmrl.policy.packing import PackedRow, pack
+from mmrl.policy.attention import Keys, Queries
+from mmrl.policy.packing import pack
 from mmrl.policy.path import Group
 from mmrl.policy.plain import PlainPath
 from mmrl.policy.policy import Policy
@@ -50,7 +50,7 @@ def traces(policy: Policy, rollouts: Rollouts, rows: Sequence[int]) -> Iterator[
     for members, groups in _micro_batches(policy, rollouts, rows):
         if isinstance(path, SharedPrefixPath):
             packed = pack(groups, feed_last_token=True, device=policy.device)
-            pieces = iter(policy(partial(path.run_row, packed, None)).split(_sizes(packed)))
+            pieces = iter(policy(partial(path.run_row, packed, None)).split(packed.forest.lengths))
             for own in members:
                 last_of_prompt = next(pieces)[-1:]
                 for row in own:
@@ -120,36 +120,30 @@ def attentions(
         raise ConfigError("Attention can be read on the shared-prefix path alone. Take --model.share_prefix false out.")
     for members, groups in _micro_batches(policy, rollouts, rows):
         packed = pack(groups, feed_last_token=True, device=policy.device)
-        layout = _WatchedLayout(packed, layers)
-        policy(partial(policy.path.run_row, packed, None, layout))
+        watcher = _Watcher(packed.forest.lengths, layers)
+        policy(partial(policy.path.run_row, packed, None, watcher))
         first = 0
         for own in members:
-            yield layout.of(first), {row: layout.of(first, first + number) for number, row in enumerate(own, 1)}
+            yield watcher.of(first), {row: watcher.of(first, first + number) for number, row in enumerate(own, 1)}
             first += 1 + len(own)
 
 
-class _WatchedLayout(PackedLayout):
-    def __init__(self, packed: PackedRow, layers: Collection[int]) -> None:
-        super().__init__(packed.spans)
-        self.runs = _sizes(packed)
+class _Watcher:
+    def __init__(self, runs: list[int], layers: Collection[int]) -> None:
+        self.runs = runs
         self.layers = layers
         self.seen: list[Any] = []
         self.scale = 1.0
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    def __call__(self, layer: int, query: Queries, key: Keys, value: Keys, scale: float) -> None:
         if layer in self.layers:
-            self.seen.append([states[0].transpose(0, 1).split(self.runs) for states in (query, key)])
-            self.scale = query.shape[-1] ** -0.5 if scale is None else scale
-        return super().attend(layer, query, key, value, scale)
+            self.seen.append([query.split(self.runs), key.split(self.runs)])
+            self.scale = scale
 
     def of(self, *runs: int) -> Attention:
         """That of the last of these runs, which sees them all."""
         queries = [query[runs[-1]] for query, _ in self.seen]
         return Attention(queries, [[key[run] for run in runs] for _, key in self.seen], self.scale)
-
-
-def _sizes(packed: PackedRow) -> list[int]:
-    return [size for prompt, answers in packed.spans for size in (prompt, *answers)]
 
 
 def _micro_batches(

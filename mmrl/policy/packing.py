@@ -8,9 +8,11 @@ from jaxtyping import Int
 from torch import Tensor
 
 from mmrl.policy.path import Group
+from mmrl.policy.paths.forest import Forest, Segment
 from mmrl.policy.vocabulary import CHUNK_TOKENS
 from mmrl.prompt import Prompt
 from mmrl.rollouts import Rollouts
+from mmrl.utils.devices import is_accelerator, upload
 
 
 @dataclass
@@ -19,16 +21,16 @@ class PackedRow:
 
     Attributes:
         prompts: The prompts in the row.
-        spans: For each, its length and the lengths of its answers.
+        forest: A segment for each of them, and under it one for each of its answers.
         ids: The token ids.
         positions: Rotary positions. Every answer goes on from its prompt's largest.
-        vision_of: For a vision token the number of its prompt, and -1 elsewhere.
-        answer_to: For an answer token the number of its prompt, and -1 elsewhere.
+        vision_of: For a vision token the number of its prompt, and -1 elsewhere. On the CPU.
+        answer_to: For an answer token the number of its prompt, and -1 elsewhere. On the CPU.
         predictors: For each answer token, the place in the row that predicts it.
     """
 
     prompts: list[Prompt]
-    spans: list[tuple[int, list[int]]]
+    forest: Forest
     ids: Int[Tensor, "token"]
     positions: Int[Tensor, "axis token"]
     vision_of: Int[Tensor, "token"]
@@ -43,14 +45,15 @@ def answer_positions(prompt: Prompt, length: int) -> Int[Tensor, "axis token"]:
 
 def pack(groups: Sequence[Group], feed_last_token: bool, device: torch.device) -> PackedRow:
     """Build the row. An answer's last token predicts nothing, so it is left out unless its own state is wanted."""
-    spans, ids, positions, vision_of, answer_to = [], [], [], [], []
+    ids, positions, vision_of, answer_to = [], [], [], []
+    segments: list[Segment] = []
     predictors: list[int] = []
     end = 0
     for number, group in enumerate(groups):
         prompt = group.prompt
         fed = [answer if feed_last_token else answer[:-1] for answer in group.answers]
         lengths = [len(answer) for answer in fed]
-        spans.append((len(prompt), lengths))
+        segments += [Segment(len(prompt)), *(Segment(length, parent=len(segments)) for length in lengths)]
         ids += [prompt.ids, *fed]
         positions += [prompt.positions, *(answer_positions(prompt, length) for length in lengths)]
         vision_of += [torch.where(prompt.vision_mask, number, -1), torch.full((sum(lengths),), -1)]
@@ -62,12 +65,12 @@ def pack(groups: Sequence[Group], feed_last_token: bool, device: torch.device) -
             end += length
     return PackedRow(
         prompts=[group.prompt for group in groups],
-        spans=spans,
-        ids=torch.cat(ids).to(device),
-        positions=torch.cat(positions, dim=1).to(device),
-        vision_of=torch.cat(vision_of).to(device),
-        answer_to=torch.cat(answer_to).to(device),
-        predictors=torch.tensor(predictors, dtype=torch.long, device=device),
+        forest=Forest(segments),
+        ids=upload(torch.cat(ids), device),
+        positions=upload(torch.cat(positions, dim=1), device),
+        vision_of=torch.cat(vision_of),
+        answer_to=torch.cat(answer_to),
+        predictors=upload(torch.tensor(predictors, dtype=torch.long), device),
     )
 
 
@@ -77,7 +80,7 @@ def token_budget(given: int | None, prompts: Sequence[Prompt], device: torch.dev
         return given
     longest = max(map(len, prompts), default=0)
     # A CPU is at its full rate on few tokens, so more than one chunk of the head would only take memory.
-    return max(longest + CHUNK_TOKENS if device.type == "cpu" else 4096, 2 * longest)
+    return max(4096 if is_accelerator(device) else longest + CHUNK_TOKENS, 2 * longest)
 
 
 def fill_batches(sizes: Sequence[int], budget: int) -> list[range]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mmrl.prompt import Prompt
@@ -22,13 +22,18 @@ class Decoder(Protocol):
     """Answers in the making, numbered ``prompt * group_size + answer``.
 
     Attributes:
-        logits: For the next token of each answer that was last fed. At first, for all answers.
+        logits: For the first token of each answer. The caller may overwrite them.
     """
 
-    logits: Float[Tensor, "live vocabulary"]
+    logits: Float[Tensor, "answer vocabulary"]
 
-    def feed(self, rows: Int[Tensor, "live"], tokens: Int[Tensor, "live"]) -> Float[Tensor, "live"] | None:
-        """Add a token to each of these answers and drop the rest. Returns the tokens' similarity, if it is measured."""
+    def keep(self, answers: Int[Tensor, "row"]) -> None:
+        """Go on with these answers alone, which are in order and on the CPU. At first there is a row for each."""
+
+    def feed(
+        self, tokens: Int[Tensor, "row"], live: Bool[Tensor, "row"]
+    ) -> tuple[Float[Tensor, "row vocabulary"], Float[Tensor, "row"] | None]:
+        """Add a token to each row. Gives the next logits and any similarity, which mean nothing in rows not live."""
 
 
 class Path(Protocol):
@@ -44,5 +49,7 @@ class Path(Protocol):
     def project(self, states: Float[Tensor, "token width"]) -> Float[Tensor, "token vocabulary"]:
         """Logits from states."""
 
-    def decoder(self, prompts: Sequence[Prompt], group_size: int, max_new_tokens: int, similarity: bool) -> Decoder:
+    def decoder(
+        self, prompts: Sequence[Prompt], group_size: int, max_new_tokens: int, similarity: bool, compiled: bool
+    ) -> Decoder:
         """Run each prompt once, ready to decode its answers."""

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mmrl.policy.adapters import Adapter
 from mmrl.policy.path import Group
 from mmrl.policy.similarity import SimilarityMeter
 from mmrl.prompt import Prompt
+from mmrl.utils.devices import upload
 
 
 class PlainPath:
@@ -38,7 +39,9 @@ class PlainPath:
     def project(self, states: Tensor) -> Tensor:
         return states
 
-    def decoder(self, prompts: Sequence[Prompt], group_size: int, max_new_tokens: int, similarity: bool) -> "_Decoder":
+    def decoder(
+        self, prompts: Sequence[Prompt], group_size: int, max_new_tokens: int, similarity: bool, compiled: bool
+    ) -> "_Decoder":
         (prompt,) = prompts
         return _Decoder(self, prompt, group_size, similarity)
 
@@ -51,19 +54,21 @@ class PlainPath:
         if meter:
             vision = torch.cat([prompt.vision_mask, torch.zeros_like(answer, dtype=torch.bool)])
             is_answer = torch.arange(len(vision)) >= len(prompt)
-            meter.start(*(torch.where(mask, 0, -1).to(self.model.device) for mask in (vision, is_answer)))
-        return self.call(inputs, meter, use_cache=use_cache, logits_to_keep=len(answer) + 1)
-
-    def call(self, inputs: dict[str, Any], meter: SimilarityMeter | None, **options: Any) -> Any:
-        """The model's forward, with its inputs moved to where it is."""
-        for name, value in inputs.items():
-            if isinstance(value, Tensor):
-                inputs[name] = value.to(self.model.device, self.model.dtype if value.is_floating_point() else None)
-        output = self.model(**inputs, **options, output_hidden_states=meter is not None)
+            meter.start(torch.where(vision, 0, -1), torch.where(is_answer, 0, -1), self.model.device)
+        output = self.call(inputs, meter is not None, use_cache=use_cache, logits_to_keep=len(answer) + 1)
         if meter:
             for hidden in output.hidden_states:
                 meter.observe(hidden)
         return output
+
+    def call(self, inputs: dict[str, Any], hidden_states: bool, **options: Any) -> Any:
+        """The model's forward, with its inputs moved to where it is."""
+        for name, value in inputs.items():
+            if isinstance(value, Tensor):
+                inputs[name] = upload(value, self.model.device).to(
+                    self.model.dtype if value.is_floating_point() else value.dtype
+                )
+        return self.model(**inputs, **options, output_hidden_states=hidden_states)
 
 
 class _Decoder:
@@ -75,17 +80,19 @@ class _Decoder:
         self.cache_name = "cache" if "cache" in output else "past_key_values"  # renamed in transformers 5.27
         self.cache = output[self.cache_name]
         self.cache.batch_repeat_interleave(group_size)
-        self.logits = output.logits[:, -1].expand(group_size, -1)
-        self.rows = torch.arange(group_size, device=self.logits.device)
+        self.logits = output.logits[:, -1].repeat(group_size, 1)
+        self.answers = torch.arange(group_size)
         self.fed = 0
 
-    def feed(self, rows: Int[Tensor, "live"], tokens: Int[Tensor, "live"]) -> Float[Tensor, "live"] | None:
-        if len(rows) < len(self.rows):
-            self.cache.batch_select_indices(torch.searchsorted(self.rows, rows))
-            self.rows = rows
-        if self.meter:
-            self.meter.start_decoding(torch.zeros_like(rows))
+    def keep(self, answers: Int[Tensor, "row"]) -> None:
+        self.cache.batch_select_indices(upload(torch.searchsorted(self.answers, answers), self.logits.device))
+        self.answers = answers
+
+    def feed(
+        self, tokens: Int[Tensor, "row"], live: Bool[Tensor, "row"]
+    ) -> tuple[Float[Tensor, "row vocabulary"], Float[Tensor, "row"] | None]:
         inputs = self.path.adapter.step_inputs(self.prompt, tokens, self.fed)
-        self.logits = self.path.call(inputs, self.meter, use_cache=True, **{self.cache_name: self.cache}).logits[:, -1]
+        output = self.path.call(inputs, self.meter is not None, use_cache=True, **{self.cache_name: self.cache})
         self.fed += 1
-        return self.meter.result() if self.meter else None
+        similarity = self.meter.of_step(output.hidden_states, torch.zeros_like(tokens)) if self.meter else None
+        return output.logits[:, -1], similarity

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Self, TypeVar
 
 import torch
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from mmrl.errors import require
@@ -20,11 +22,15 @@ from mmrl.policy.packing import micro_batches, token_budget
 from mmrl.policy.path import Decoder, Group, Path
 from mmrl.policy.plain import PlainPath
 from mmrl.policy.shared import SharedPrefixPath
+from mmrl.policy.speedups.attention_check import TOLERANCE, attention_error
+from mmrl.policy.speedups.kernels import Kernels, Speedups
+from mmrl.policy.speedups.varlen import kernel_name
 from mmrl.policy.tower import Tower
 from mmrl.policy.vocabulary import Vocabulary, entropy, in_chunks
 from mmrl.prompt import Prompt
 from mmrl.rollouts import Rollouts, Sampling
 from mmrl.scaling.sharding import gathered
+from mmrl.utils.devices import is_accelerator, upload
 
 # What any pass can measure on its way.
 PASS_SIGNALS = LOGP, ENTROPY, SIMILARITY = "logp", "entropy", "visual_similarity"
@@ -44,6 +50,7 @@ class PolicyOptions:
     feature_cache_gb: float = 2.0
     lora: LoRA | None = None
     seed: int = 0
+    speedups: Speedups = field(default_factory=Speedups)
 
 
 @dataclass
@@ -70,6 +77,7 @@ class Policy(nn.Module):
         self.options = options
         self.version = 0  # counts changes to the weights, for a sampler that has a copy of them
         self.vocabulary = Vocabulary(model, adapter.tokenizer)
+        self.kernels = Kernels(options.speedups)
         self.tower: Tower | None = None
         self.path: Path = PlainPath(model, adapter)
         if isinstance(adapter, FamilyAdapter) and options.share_prefix is not False:
@@ -97,6 +105,7 @@ class Policy(nn.Module):
 
     def share_with(self, policy: "Policy") -> None:
         """As the other's reference, use its copy of all that it does not train."""
+        self.kernels = policy.kernels
         if not self.sharded:
             frozen = {name: value for name, value in policy.named_parameters() if not value.requires_grad}
             self.load_state_dict(frozen, strict=False, assign=True)
@@ -110,6 +119,18 @@ class Policy(nn.Module):
     @property
     def sharded(self) -> bool:
         return isinstance(self, FSDPModule)
+
+    @property
+    def has_whole_blocks(self) -> bool:
+        """False while each block must be gathered as it runs."""
+        return not any(isinstance(weight, DTensor) for weight in self.model.get_decoder().parameters())
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        """That of the matrix products, within a pass."""
+        if torch.is_autocast_enabled(self.device.type):
+            return torch.get_autocast_dtype(self.device.type)
+        return self.model.get_input_embeddings().weight.dtype
 
     def gathered(self) -> AbstractContextManager[None]:
         """Within this, ranks may decode and measure as each needs. Every rank must enter it, and only once."""
@@ -162,8 +183,9 @@ class Policy(nn.Module):
             return torch.cat([chosen, entropy(logp)[:, None]], dim=1) if ENTROPY in signals else chosen
 
         mask = rollouts.completion_mask
+        tokens, may_end = rollouts.completion_ids[mask], _may_end(rollouts)  # these wait for the device, so go first
         states, similarity = self.states(rollouts, SIMILARITY in signals)
-        values = in_chunks(reduce, states, rollouts.completion_ids[mask], _may_end(rollouts))
+        values = in_chunks(reduce, states, tokens, may_end)
         found = dict(zip((LOGP, ENTROPY), values.unbind(1), strict=False))
         if similarity is not None:
             found[SIMILARITY] = similarity
@@ -182,7 +204,9 @@ class Policy(nn.Module):
         order = [row for rows in groups.values() for row in rows]
         if order == sorted(order):
             return states, measured
-        back = torch.tensor([row for row in order for _ in range(lengths[row])]).argsort(stable=True).to(self.device)
+        back = upload(
+            torch.tensor([row for row in order for _ in range(lengths[row])]).argsort(stable=True), self.device
+        )
         return states[back], None if measured is None else measured[back]
 
     def distribution(
@@ -220,17 +244,31 @@ class Policy(nn.Module):
             divergence[rows] = divergence[rows].masked_scatter(own.completion_mask, values)
         return divergence
 
-    def decoder(self, prompts: Sequence[Prompt], sampling: Sampling, similarity: bool) -> Decoder:
+    def decoder(
+        self, prompts: Sequence[Prompt], sampling: Sampling, similarity: bool, compiled: bool = False
+    ) -> Decoder:
         """Run the prompts, ready for a sampler. The plain path takes one prompt at a time."""
         self._set_mode()
-        return self.path.decoder(prompts, sampling.group_size, sampling.max_new_tokens, similarity)
+        return self.path.decoder(prompts, sampling.group_size, sampling.max_new_tokens, similarity, compiled)
 
     def forget_features(self, everything: bool = False) -> None:
         """Drop the tower's output for this step, or all of it."""
         if self.tower:
             self.tower.forget(everything)
 
+    def _choose_attention(self) -> None:
+        if not isinstance(self.path, SharedPrefixPath):
+            self.kernels.tell("Attention: the model's own, on one sequence at a time.")
+            return
+        dtype, varlen = self.compute_dtype, False
+        if is_accelerator(self.device):
+            error = partial(attention_error, self.model.config, self.device, dtype)
+            varlen = self.kernels.allow("varlen_attention", dtype, error, TOLERANCE[dtype])
+        self.path.use_varlen(varlen)
+        self.kernels.tell(f"Attention: packed rows, by {kernel_name(dtype) if varlen else 'SDPA for each segment'}.")
+
     def _set_mode(self) -> None:
+        self._choose_attention()
         # Dropout would make the passes disagree, so all run in eval mode. transformers checkpoints a layer only
         # while it is training, so that flag is raised on the layers themselves and on none of their parts.
         self.model.eval()

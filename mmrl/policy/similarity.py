@@ -1,9 +1,13 @@
 """How close an answer token's hidden states lie to those of the vision tokens."""
 
+from collections.abc import Sequence
+
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import normalize
+
+from mmrl.utils.devices import upload
 
 
 class SimilarityMeter:
@@ -21,26 +25,19 @@ class SimilarityMeter:
         self.prompts = prompts
         self.centres: list[Float[Tensor, "prompt dim"]] = []
 
-    def start(self, vision_of: Int[Tensor, "token"], answer_to: Int[Tensor, "token"]) -> None:
-        """Begin a pass, given for each token the prompt that it is a vision token of, or an answer to, or else -1."""
-        self.vision = (vision_of >= 0).nonzero()[:, 0]
-        self.answers = (answer_to >= 0).nonzero()[:, 0]
-        self.vision_owner, self.answer_owner = vision_of[self.vision], answer_to[self.answers]
-        self.vision_share = 1 / self.vision_owner.bincount()[self.vision_owner, None].float()
+    def start(self, vision_of: Int[Tensor, "token"], answer_to: Int[Tensor, "token"], device: torch.device) -> None:
+        """Begin a pass, given on the CPU the prompt that each token is a vision token of, or an answer to, or -1."""
+        vision, answers = (vision_of >= 0).nonzero()[:, 0], (answer_to >= 0).nonzero()[:, 0]
+        owner = vision_of[vision]
+        self.vision, self.vision_owner = upload(vision, device), upload(owner, device)
+        self.answers, self.answer_owner = upload(answers, device), upload(answer_to[answers], device)
+        self.vision_share = 1 / upload(owner.bincount()[owner, None], device).float()
         self.total = torch.zeros_like(self.answers, dtype=torch.float32)
         self.depth = 0
-        self.held: list[Float[Tensor, "*token dim"]] | None = None
-
-    def start_decoding(self, answer_to: Int[Tensor, "live"]) -> None:
-        """Begin a step of decoding. It is so small that working on each layer would cost more than the arithmetic."""
-        self.answer_owner, self.held = answer_to, []
 
     @torch.no_grad()
     def observe(self, hidden: Float[Tensor, "*token dim"]) -> None:
         """Take in the next layer's hidden states."""
-        if self.held is not None:
-            self.held.append(hidden)
-            return
         hidden = hidden.flatten(0, -2)
         if self.depth == len(self.centres):
             self.centres.append(hidden.new_zeros(self.prompts, hidden.shape[1], dtype=torch.float32))
@@ -52,7 +49,11 @@ class SimilarityMeter:
 
     def result(self) -> Float[Tensor, "answer_token"]:
         """The similarity of each answer token in the pass."""
-        if self.held is not None:
-            hidden = normalize(torch.stack(self.held).flatten(1, -2).float(), dim=2)
-            return (hidden * torch.stack(self.centres)[:, self.answer_owner]).sum(dim=2).mean(dim=0)
         return self.total / self.depth
+
+    def of_step(
+        self, layers: Sequence[Float[Tensor, "row 1 dim"]], answer_to: Int[Tensor, "row"]
+    ) -> Float[Tensor, "row"]:
+        """That of a step of decoding. It is so small that working on each layer would cost more than the arithmetic."""
+        hidden = normalize(torch.stack(list(layers)).flatten(1, 2).float(), dim=2)
+        return (hidden * torch.stack(self.centres)[:, answer_to]).sum(dim=2).mean(dim=0)

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from mmrl.policy.adapters import FamilyAdapter
 from mmrl.prompt import Prompt
+from mmrl.utils.devices import is_accelerator, upload
 
 # Bounds the tower's activations: it takes about this many pixels in one call.
-_PIXELS_PER_CALL = {"cpu": 2**18, "other": 2**23}
+_PIXELS_ON_A_CPU, _PIXELS_ON_A_GPU = 2**18, 2**24
 
 Key = tuple[bytes, ...]
 Features = Float[Tensor, "token level dim"]
@@ -53,33 +54,36 @@ class Tower:
             return None
         learning = torch.is_grad_enabled() and not self.frozen
         known = {key: self.this_step[key] for key, _ in units if key in self.this_step and not learning}
-        for key, _ in units:
-            if key not in known and key in self.stored:
-                known[key] = self.this_step[key] = self.stored[key].to(self.model.device)
+        stored = {key: self.stored[key] for key, _ in units if key not in known and key in self.stored}
+        fetched = _moved(stored, self.model.device)
+        known |= fetched
+        self.this_step |= fetched
         missing = {key: pixels for key, pixels in units if key not in known}
-        transient = {digest for p in prompts for medium in p.media if medium.transient for digest in medium.digests}
         with torch.set_grad_enabled(learning):
-            for key, features in zip(missing, self._encode(list(missing.values())), strict=True):
-                known[key] = features
-                if not learning and key[0] not in transient:
-                    self._keep(key, features)
+            known |= zip(missing, self._encode(list(missing.values())), strict=True)
+        if not learning:
+            transient = {digest for p in prompts for medium in p.media if medium.transient for digest in medium.digests}
+            self._keep({key: known[key] for key in missing if key[0] not in transient})
         return torch.cat([known[key] for key, _ in units])
 
-    def _keep(self, key: Key, features: Features) -> None:
-        self.this_step[key] = features
-        if self.stored_bytes + features.nbytes <= self.budget:
-            self.stored[key] = features.to("cpu", copy=True)
-            self.stored_bytes += features.nbytes
+    def _keep(self, found: dict[Key, Features]) -> None:
+        self.this_step |= found
+        fitting = {}
+        for key, features in found.items():
+            if self.stored_bytes + features.nbytes <= self.budget:
+                fitting[key] = features
+                self.stored_bytes += features.nbytes
+        self.stored |= _moved(fitting, torch.device("cpu"))
 
     def _encode(self, units: list[UInt8[Tensor, "frame 3 height width"]]) -> list[Features]:
-        limit = _PIXELS_PER_CALL.get(self.model.device.type, _PIXELS_PER_CALL["other"])
+        limit = _PIXELS_ON_A_GPU if is_accelerator(self.model.device) else _PIXELS_ON_A_CPU
         calls: list[list[Tensor]] = []
         pixels = limit
         for unit in units:
             if pixels >= limit:
                 calls.append([])
                 pixels = 0
-            calls[-1].append(unit.to(self.model.device))
+            calls[-1].append(unit)
             pixels += unit[0, 0].numel()
         return [features for call in calls for features in self.adapter.encode(self.model, call)]
 
@@ -89,3 +93,11 @@ class Tower:
         if everything:
             self.stored.clear()
             self.stored_bytes = 0
+
+
+def _moved(units: dict[Key, Features], device: torch.device) -> dict[Key, Features]:
+    """Copies on the device, made in one transfer."""
+    if not units:
+        return {}
+    together = upload(torch.cat(list(units.values())), device)
+    return dict(zip(units, together.split([len(features) for features in units.values()]), strict=True))

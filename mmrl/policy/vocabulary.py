@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from mmrl.errors import require
+from mmrl.utils.devices import is_accelerator
 
-# Tokens projected onto the vocabulary at once.
+# Tokens projected onto the vocabulary at once. A GPU takes twice as many, since each chunk reads the whole head.
 CHUNK_TOKENS = 512
 # Finite, so that a banned token adds 0 * log p = 0 to an entropy.
 _BANNED_LOGIT = -1e9
@@ -46,7 +47,7 @@ class Vocabulary(nn.Module):
     def forward(
         self,
         logits: Float[Tensor, "token vocabulary"],
-        may_end: Bool[Tensor, "token"],
+        may_end: Bool[Tensor, "#token"],
         temperature: float,
         overwrite: bool = False,
     ) -> Float[Tensor, "token vocabulary"]:
@@ -71,6 +72,7 @@ def in_chunks(reduce: Callable[..., Tensor], *per_token: Tensor) -> Tensor:
     Its logits are dropped after each chunk and made again in the backward pass, so a pass holds one chunk at most.
     Those of the last chunk, which the backward pass needs first, are kept.
     """
-    chunks = list(zip(*(values.split(CHUNK_TOKENS) for values in per_token), strict=True))
+    size = CHUNK_TOKENS * (2 if is_accelerator(per_token[0].device) else 1)
+    chunks = list(zip(*(values.split(size) for values in per_token), strict=True))
     dropping = partial(checkpoint, reduce, use_reentrant=False) if torch.is_grad_enabled() else reduce
     return torch.cat([*(dropping(*chunk) for chunk in chunks[:-1]), reduce(*chunks[-1])])

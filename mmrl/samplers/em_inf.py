@@ -30,8 +30,10 @@ class EMInfSampler(NativeSampler):
         learning_rate: Adam's rate.
         kl_coef: The weight of the pull back to the model's own distribution, q0.
         threshold: No step is taken once the entropy is below this, in nats.
-        max_answers: About how many answers are decoded at once. Lower it if sampling runs out of memory.
+        max_answers: About how many answers are decoded at once. Default: as for ``NativeSampler``.
     """
+
+    _replayable = False
 
     def __init__(
         self,
@@ -39,7 +41,7 @@ class EMInfSampler(NativeSampler):
         learning_rate: float = 0.1,
         kl_coef: float = 0.05,
         threshold: float = 0.3,
-        max_answers: int = 128,
+        max_answers: int | None = None,
     ) -> None:
         super().__init__(max_answers=max_answers)
         require(steps >= 1, f"steps must be at least 1, got {steps}. Try 3.")

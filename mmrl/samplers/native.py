@@ -1,19 +1,31 @@
 """Sampling on the policy itself, on any device."""
 
+import math
 from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+from torch.nn.functional import pad
 
 from mmrl.errors import MMRLError, require
 from mmrl.policy.few_rows import few_rows
-from mmrl.policy.policy import ENTROPY, LOGP, SIMILARITY, Policy
-from mmrl.policy.vocabulary import entropy
+from mmrl.policy.policy import LOGP, SIMILARITY, Policy
 from mmrl.prompt import Prompt
 from mmrl.rollouts import Rollouts, Sampling
 from mmrl.samplers.base import Sampler
-from mmrl.seeds import generator
+from mmrl.samplers.decode_check import fastest_way
+from mmrl.samplers.wave import BYTES_PER_LOGIT, Wave
+from mmrl.scaling.lockstep import in_lockstep
+from mmrl.scaling.ranks import Ranks
+from mmrl.utils.devices import free_memory
+
+# The shares of free memory that a wave may take, and that a sharded model's gathered weights may.
+_FOR_A_WAVE, _FOR_THE_WEIGHTS = 0.7, 0.5
+_ANSWERS_IF_MEMORY_IS_UNKNOWN = 128
+# A draw first picks a block of this many tokens, since a running sum over the whole vocabulary is slow on a GPU.
+_BLOCK = 512
 
 
 class NativeSampler(Sampler):
@@ -25,16 +37,37 @@ class NativeSampler(Sampler):
     Args:
         top_k: Sample from this many of the likeliest tokens. 0 is off.
         top_p: Sample from the fewest likeliest tokens that hold this much probability. 1 is off.
-        max_answers: About how many answers are decoded at once. Lower it if sampling runs out of memory.
+        max_answers: About how many answers are decoded at once. Default: what fits in a GPU's free memory, or else 128.
+        gather_weights: Under FSDP, hold all the weights on each rank while sampling. Otherwise each block is gathered
+            for each token, which is far slower. Default: if they fit in half of the free memory.
     """
 
-    def __init__(self, top_k: int = 0, top_p: float = 1.0, max_answers: int = 128) -> None:
+    # Whether ``_choose`` never waits for the device, and so can be part of a CUDA graph.
+    _replayable = True
+
+    def __init__(
+        self, top_k: int = 0, top_p: float = 1.0, max_answers: int | None = None, gather_weights: bool | None = None
+    ) -> None:
         require(top_k >= 0, f"top_k must be 0 (off) or more, got {top_k}.")
         require(0 < top_p <= 1, f"top_p must be above 0 and at most 1 (off), got {top_p}.")
-        require(max_answers >= 1, f"max_answers must be at least 1, got {max_answers}.")
+        require(max_answers is None or max_answers >= 1, f"max_answers must be at least 1, got {max_answers}.")
         self.top_k = top_k
         self.top_p = top_p
         self.max_answers = max_answers
+        self.gather_weights = gather_weights
+
+    def serving(self, policy: Policy, ranks: Ranks) -> AbstractContextManager[None]:
+        gather = self.gather_weights
+        if gather is None and policy.sharded:
+            free = free_memory(policy.device)
+            size = sum(weight.numel() for weight in policy.parameters()) * policy.compute_dtype.itemsize
+            gather = all(ranks.gather(free is None or size <= _FOR_THE_WEIGHTS * free))
+            if not gather:
+                policy.kernels.tell(
+                    "Native sampling gathers each block for each token, since the whole model does not fit. That is "
+                    "very slow: use vLLM with tensor parallelism."
+                )
+        return policy.gathered() if gather else in_lockstep(policy, ranks)
 
     @torch.no_grad()
     def __call__(
@@ -42,10 +75,11 @@ class NativeSampler(Sampler):
     ) -> Rollouts:
         if not prompts:
             return Rollouts.empty(sampling, policy.device)
-        size = max(1, self.max_answers // sampling.group_size) if policy.path.shares_prefix else 1
         with few_rows(policy.model, policy.device):
+            way = fastest_way(policy, self._choose, self._replayable)
+            size = self._prompts_in_a_wave(policy, prompts, sampling)
             parts = [
-                self._decode(policy, prompts[start : start + size], sampling, SIMILARITY in signals)
+                Wave(policy, prompts[start : start + size], sampling, self._choose, SIMILARITY in signals, *way).run()
                 for start in range(0, len(prompts), size)
             ]
         whole = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
@@ -68,41 +102,17 @@ class NativeSampler(Sampler):
             signals={**whole, LOGP: logp.clone()},
         )
 
-    def _decode(
-        self, policy: Policy, prompts: Sequence[Prompt], sampling: Sampling, similarity: bool
-    ) -> dict[str, Tensor]:
-        """Ids, mask, log-probabilities and signals, each ``[answer, max_new_tokens]``."""
-        streams = [generator(sampling.seed, p.seed, answer) for p in prompts for answer in range(sampling.group_size)]
-        draws = torch.stack([torch.rand(sampling.max_new_tokens, generator=s, dtype=torch.float32) for s in streams])
-        draws = draws.to(policy.device)
-        found = {name: torch.zeros_like(draws) for name in ["logp", ENTROPY, *[SIMILARITY] * similarity]}
-        found |= {"ids": torch.zeros_like(draws, dtype=torch.long), "mask": torch.zeros_like(draws, dtype=torch.bool)}
-        decoder = policy.decoder(prompts, sampling, similarity)
-        rows, logits = torch.arange(len(draws), device=policy.device), decoder.logits
-        for step in range(sampling.max_new_tokens):
-            may_end = torch.full_like(rows, step >= sampling.min_new_tokens, dtype=torch.bool)
-            logp = policy.vocabulary(logits, may_end, sampling.temperature)
-            tokens = self._choose(logp, draws[rows, step]) if sampling.temperature else logp.argmax(dim=1)
-            found["ids"][rows, step] = tokens
-            found["mask"][:, step].index_fill_(0, rows, True)
-            found["logp"][rows, step] = logp.gather(1, tokens[:, None])[:, 0]
-            found[ENTROPY][rows, step] = entropy(logp)
-            ended = torch.isin(tokens, policy.vocabulary.end_ids) | (step + 1 == sampling.max_new_tokens)
-            if similarity:
-                # A token's similarity is read where it is the input, so an answer's last token is fed too.
-                measured = decoder.feed(rows, tokens)
-                assert measured is not None
-                found[SIMILARITY][rows, step] = measured
-            going = (~ended).nonzero()[:, 0]  # the one time for each token that the host waits for the device
-            if not len(going):
-                break
-            rows = rows[going]
-            if similarity:
-                logits = decoder.logits[going]
-            else:
-                decoder.feed(rows, tokens[going])
-                logits = decoder.logits
-        return found
+    def _prompts_in_a_wave(self, policy: Policy, prompts: Sequence[Prompt], sampling: Sampling) -> int:
+        if not policy.path.shares_prefix:
+            return 1
+        free = free_memory(policy.device)
+        if self.max_answers or free is None:
+            return max(1, (self.max_answers or _ANSWERS_IF_MEMORY_IS_UNKNOWN) // sampling.group_size)
+        blocks, head = policy.model.get_decoder().layers, policy.model.get_output_embeddings()
+        slot = 2 * sum(block.self_attn.k_proj.out_features for block in blocks) * policy.compute_dtype.itemsize
+        answer = sampling.max_new_tokens * slot + head.out_features * BYTES_PER_LOGIT
+        fitting = max(1, int(_FOR_A_WAVE * free) // (max(map(len, prompts)) * slot + sampling.group_size * answer))
+        return math.ceil(len(prompts) / math.ceil(len(prompts) / fitting))  # waves of one size
 
     def _choose(self, logp: Float[Tensor, "live vocabulary"], draws: Float[Tensor, "live"]) -> Int[Tensor, "live"]:
         """Invert the cumulative distribution at uniform draws."""
@@ -112,7 +122,20 @@ class NativeSampler(Sampler):
             ahead = ranked.cumsum(dim=1) - ranked
             ranked = ranked * (ahead < self.top_p * ranked.sum(dim=1, keepdim=True))
             probabilities = torch.zeros_like(probabilities).scatter(1, order, ranked)
-        # In float32 the rounding of a long sum can give a banned token a sliver. Apple's GPUs have no float64.
-        cumulative = probabilities.cumsum(dim=1, dtype=torch.float32 if logp.is_mps else torch.float64)
-        chosen = torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:], right=True)[:, 0]
-        return chosen.clamp(max=logp.shape[1] - 1)
+        if short := -logp.shape[1] % _BLOCK:
+            probabilities = pad(probabilities, (0, short))
+        blocks = probabilities.unflatten(1, (-1, _BLOCK))
+        block, within = _invert(blocks.sum(dim=2), draws[:, None])
+        token, _ = _invert(blocks.gather(1, block[:, :, None].expand(-1, -1, _BLOCK))[:, 0], within)
+        return (block * _BLOCK + token)[:, 0].clamp(max=logp.shape[1] - 1)
+
+
+def _invert(
+    masses: Float[Tensor, "live item"], draws: Float[Tensor, "live 1"]
+) -> tuple[Int[Tensor, "live 1"], Float[Tensor, "live 1"]]:
+    """The item that each draw in [0, 1) falls on, and how far into it."""
+    # In float32 the rounding of a long sum can give a banned token a sliver. Apple's GPUs have no float64.
+    ends = masses.cumsum(dim=1, dtype=torch.float32 if masses.is_mps else torch.float64)
+    targets = draws * ends[:, -1:]
+    chosen = torch.searchsorted(ends, targets, right=True).clamp(max=masses.shape[1] - 1)
+    return chosen, (1 - (ends.gather(1, chosen) - targets) / masses.gather(1, chosen)).clamp(0, 1 - 2**-23)

@@ -13,6 +13,7 @@ from mmrl.clip import Clip
 from mmrl.policy.adapters.base import Adapter
 from mmrl.policy.packing import answer_positions
 from mmrl.prompt import Medium, Prompt
+from mmrl.utils.devices import upload
 
 # Processors resize in 8 bits. Stopping there keeps a prompt a quarter of the size until the tower needs it.
 KEEP_8_BIT = {"do_rescale": False, "do_normalize": False}
@@ -31,16 +32,20 @@ class FamilyAdapter(Adapter, ABC):
     def encode(
         self, model: Any, units: Sequence[UInt8[Tensor, "frame 3 height width"]]
     ) -> Sequence[Float[Tensor, "token level dim"]]:
-        """Run the tower and connector. Level 0 replaces the placeholders' embeddings."""
+        """Run the tower and connector on pixels from the CPU. Level 0 replaces the placeholders' embeddings."""
 
     @abstractmethod
     def media_inputs(self, media: Sequence[Medium]) -> dict[str, Tensor]:
         """The media as the model's own forward takes them."""
 
+    def use_varlen(self, model: Any, varlen: bool) -> None:
+        """Choose the tower's attention, if it has sequences of unequal length."""
+        return
+
     def language_inputs(
         self, features: Float[Tensor, "vision level dim"], vision_mask: Bool[Tensor, "1 token"]
     ) -> dict[str, Any]:
-        """Further arguments for the language model, from the levels above 0."""
+        """Further arguments for the language model, from the levels above 0 and a mask on the CPU."""
         return {}
 
     def model_inputs(self, prompt: Prompt, answer: Int[Tensor, "token"]) -> dict[str, Any]:
@@ -59,13 +64,11 @@ class FamilyAdapter(Adapter, ABC):
         repeats = pixels[-1:].expand(-len(clip) % self.frames_per_unit, -1, -1, -1)
         return Medium.of(torch.cat([pixels, repeats]), clip.times)
 
-    def _normalise(self, pixels: UInt8[Tensor, "frame 3 height width"]) -> Float[Tensor, "frame 3 height width"]:
+    def _normalise(self, pixels: UInt8[Tensor, "item 3 *place"]) -> Float[Tensor, "item 3 *place"]:
+        """What the image processor was told to leave out. Not all of transformers' processors can do it to a tensor."""
         settings = self.processor.image_processor
-        return settings.rescale_and_normalize(
-            pixels.float(),
-            settings.do_rescale,
-            settings.rescale_factor,
-            settings.do_normalize,
-            tuple(settings.image_mean),
-            tuple(settings.image_std),
-        )
+        mean, deviation = (settings.image_mean, settings.image_std) if settings.do_normalize else (0.0, 1.0)
+        both = torch.stack([torch.tensor(each, dtype=torch.float32).expand(3) for each in (mean, deviation)])
+        both = upload(both * (1 / settings.rescale_factor if settings.do_rescale else 1), pixels.device)
+        mean, deviation = both.view(2, 3, *[1] * (pixels.ndim - 2))
+        return (pixels - mean).div_(deviation)

@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Bool, Float, Int, UInt8
 from PIL.Image import Image
 from torch import Tensor
+from transformers import vision_utils
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 from transformers.models.qwen3_vl.video_processing_qwen3_vl import smart_resize as smart_resize_clip
 
@@ -15,13 +16,15 @@ from mmrl.clip import Clip
 from mmrl.errors import require
 from mmrl.policy.adapters.family import KEEP_8_BIT, FamilyAdapter
 from mmrl.policy.adapters.timing import video_metadata
+from mmrl.policy.speedups.varlen import TOWER_ATTENTION
 from mmrl.preview import size_of
 from mmrl.prompt import Medium, Prompt
 from mmrl.sample import Sample
+from mmrl.utils.devices import upload
 
-# From (time, frame, colour, cell row, patch row, y, cell column, patch column, x) to the tower's order.
-_TO_PATCHES = (0, 3, 6, 4, 7, 2, 1, 5, 8)
-_FROM_PATCHES = tuple(_TO_PATCHES.index(axis) for axis in range(9))
+# From the tower's order to (time, frame, colour, cell row, patch row, y, cell column, patch column, x).
+_FROM_PATCHES = (0, 6, 5, 1, 3, 7, 2, 4, 8)
+_CPU = torch.device("cpu")
 
 
 class Qwen25Adapter(FamilyAdapter):
@@ -94,30 +97,56 @@ class Qwen25Adapter(FamilyAdapter):
         pixels = patches.to(torch.uint8).reshape(time, *cells, 3, self.frames_per_unit, self.patch, self.patch)
         return pixels.permute(_FROM_PATCHES).reshape(-1, 3, rows * self.patch, columns * self.patch)
 
+    def _patch_grids(self, items: Sequence[UInt8[Tensor, "frame 3 height width"]]) -> Int[Tensor, "item 3"]:
+        shapes = [item.shape for item in items]
+        return torch.tensor(
+            [[-(-f // self.frames_per_unit), h // self.patch, w // self.patch] for f, _, h, w in shapes]
+        )
+
     def _to_patches(
-        self, items: Sequence[UInt8[Tensor, "frame 3 height width"]]
-    ) -> tuple[Float[Tensor, "patch value"], Int[Tensor, "item 3"]]:
-        patches, grids = [], []
-        for item in items:
-            frames, _, height, width = item.shape
-            pixels = self._normalise(item).expand(max(frames, self.frames_per_unit), -1, -1, -1)
-            cell = (self.merge, self.patch)
-            pixels = pixels.reshape(-1, self.frames_per_unit, 3, height // self.cell, *cell, width // self.cell, *cell)
-            patches.append(pixels.permute(_TO_PATCHES).flatten(0, 4).flatten(1))
-            grids.append([len(pixels), height // self.patch, width // self.patch])
-        return torch.cat(patches), torch.tensor(grids, device=patches[0].device)
+        self, units: Sequence[UInt8[Tensor, "frame 3 height width"]], device: torch.device
+    ) -> Float[Tensor, "patch value"]:
+        """One transfer and one gather, whatever the units' shapes. A still is read once for each frame of a unit."""
+        grids = self._patch_grids(units)
+        lines = torch.cat([unit.reshape(-1, self.patch) for unit in units])  # each is one line of one patch
+        _, rows, columns = grids.T
+        plane, frames = rows * self.patch * columns, torch.tensor([len(unit) for unit in units])
+        size = frames * 3 * plane
+        # Where each patch's first line is, and how far it is to the next colour, frame and line.
+        steps = torch.stack([size.cumsum(0) - size, plane, 3 * plane * (frames > 1), columns])
+        steps = steps.repeat_interleave(rows * columns, dim=1)
+        row, column = vision_utils.get_vision_position_ids(grids, self.merge).T
+        steps[0] += row * self.patch * steps[3] + column
+        index, *strides = upload(steps, device)
+        for stride, count in zip(strides, (3, self.frames_per_unit, self.patch), strict=True):
+            index = index[..., None] + stride.view(-1, *[1] * index.ndim) * torch.arange(count, device=device)
+        return self._normalise(upload(lines, device)[index]).flatten(1)
 
     def media_inputs(self, media: Sequence[Medium]) -> dict[str, Tensor]:
         inputs: dict[str, Tensor] = {}
         if images := [medium.pixels for medium in media if not medium.times]:
-            inputs["pixel_values"], inputs["image_grid_thw"] = self._to_patches(images)
+            inputs |= {"pixel_values": self._to_patches(images, _CPU), "image_grid_thw": self._patch_grids(images)}
         if clips := [medium.pixels for medium in media if medium.times]:
-            inputs["pixel_values_videos"], inputs["video_grid_thw"] = self._to_patches(clips)
+            units = [unit for clip in clips for unit in clip.split(self.frames_per_unit)]
+            inputs |= {"pixel_values_videos": self._to_patches(units, _CPU), "video_grid_thw": self._patch_grids(clips)}
         return inputs
 
+    def use_varlen(self, model: Any, varlen: bool) -> None:
+        model.base_model.visual.config._attn_implementation = TOWER_ATTENTION if varlen else "sdpa"
+
+    def _tower_inputs(self, tower: Any, grids: Int[Tensor, "unit 3"], device: torch.device) -> dict[str, Tensor]:
+        """What the tower would work out from the grids, with operations and waits for each."""
+        order, windows = vision_utils.get_vision_window_index(grids, self.merge, tower.window_size, self.patch)
+        return {"window_index": upload(order, device), "cu_window_seqlens": windows}
+
     def encode(self, model: Any, units: Sequence[Tensor]) -> Sequence[Tensor]:
-        patches, grids = self._to_patches(units)
-        output = model.base_model.visual(patches.to(model.dtype), grid_thw=grids)
+        tower, grids, device = model.base_model.visual, self._patch_grids(units), model.device
+        output = tower(
+            self._to_patches(units, device).to(model.dtype),
+            grid_thw=grids,
+            position_ids=upload(vision_utils.get_vision_position_ids(grids, self.merge), device),
+            **self._tower_inputs(tower, grids, device),
+        )
         levels = [output.pooler_output, *output.get("deepstack_features", [])]
         return torch.stack(levels, dim=1).split((grids.prod(1) // self.merge**2).tolist())
 
@@ -137,5 +166,12 @@ class Qwen3Adapter(Qwen25Adapter):
         """Times are written as text, ahead of each unit."""
         return [self._grid(medium, torch.arange(1))] * max(1, len(medium.pixels) // self.frames_per_unit)
 
+    def _tower_inputs(self, tower: Any, grids: Tensor, device: torch.device) -> dict[str, Tensor]:
+        indices, weights = vision_utils.get_vision_interpolation_indices_and_weights(
+            grids, tower.num_grid_per_side, tower.interpolation_mode, tower.interpolation_align_corners, self.merge
+        )
+        return {"interp_indices": upload(indices, device), "interp_weights": upload(weights, device)}
+
     def language_inputs(self, features: Tensor, vision_mask: Tensor) -> dict[str, Any]:
+        vision_mask = upload(vision_mask, features.device)
         return {"visual_pos_masks": vision_mask, "deepstack_visual_embeds": list(features.unbind(1)[1:])}

@@ -15,6 +15,7 @@ from mmrl.policy.adapters.family import KEEP_8_BIT, FamilyAdapter
 from mmrl.policy.adapters.timing import video_metadata
 from mmrl.prompt import Medium, Prompt
 from mmrl.sample import Sample
+from mmrl.utils.devices import upload
 
 
 class SmolVLMAdapter(FamilyAdapter):
@@ -68,6 +69,6 @@ class SmolVLMAdapter(FamilyAdapter):
         return {"pixel_values": self._normalise(torch.cat([medium.pixels for medium in media]))[None]}
 
     def encode(self, model: Any, units: Sequence[Tensor]) -> Sequence[Tensor]:
-        pixels = self._normalise(torch.cat(list(units))).to(model.dtype)
+        pixels = self._normalise(upload(torch.cat(list(units)), model.device)).to(model.dtype)
         features = model.base_model.connector(model.base_model.vision_model(pixel_values=pixels).last_hidden_state)
         return features[:, :, None].unbind()

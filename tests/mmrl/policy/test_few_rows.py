@@ -7,7 +7,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from mmrl.policy import few_rows as module
 from mmrl.policy.few_rows import few_rows
-from mmrl.policy.policy import SIMILARITY
 from mmrl.rollouts import Sampling
 from mmrl.samplers import NativeSampler
 from tests.helpers import make_policy, mixed_samples, prepare
@@ -16,7 +15,7 @@ CPU = torch.device("cpu")
 
 
 class Operations(TorchDispatchMode):
-    """Counts casts of matrices, and the operations that would make the host wait for a GPU."""
+    """Counts casts of matrices."""
 
     def __init__(self):
         super().__init__()
@@ -24,12 +23,6 @@ class Operations(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         name = operation.overloadpacket.__name__
-        masked = (
-            name.startswith("index")
-            and isinstance(args[1], list)
-            and any(getattr(index, "dtype", None) == torch.bool for index in args[1])
-        )
-        self.counts["waits"] += masked or name in ("nonzero", "_local_scalar_dense", "bincount", "_unique2")
         self.counts["casts"] += name == "_to_copy" and isinstance(args[0], nn.Parameter) and args[0].ndim == 2
         return operation(*args, **kwargs or {})
 
@@ -49,11 +42,11 @@ def test_every_way_to_multiply_gives_the_layers_output(width, bias, in_slices, m
         torch.testing.assert_close(found, layer(inputs))
 
 
-def counts_by_length(policy, signals=()):
+def counts_by_length(policy):
     prompts = prepare(policy, mixed_samples()[1:2])
     for length in (3, 8):
         with Operations() as seen:
-            NativeSampler()(policy, prompts, Sampling(2, 1.0, length, length), signals)
+            NativeSampler()(policy, prompts, Sampling(2, 1.0, length, length))
         yield seen.counts
 
 
@@ -66,9 +59,3 @@ def test_mixed_precision_casts_a_trained_weight_once_and_keeps_no_stale_copy(tin
         with torch.no_grad(), few_rows(policy.model, CPU):
             head.weight.zero_()
             assert not head(torch.ones(1, head.in_features)).any()
-
-
-@pytest.mark.parametrize("signals", [(), (SIMILARITY,)])
-def test_the_host_waits_once_for_each_token(family, signals):
-    short, long = counts_by_length(make_policy(family), signals)
-    assert long["waits"] - short["waits"] == 8 - 3

@@ -11,15 +11,9 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mmrl import LoRA
-from mmrl.policy import attention, shared
+from mmrl.policy import shared
 from mmrl.policy.remaking import made_from, remaking
 from tests.helpers import flat, make_policy, mixed_samples, prepare, random_answers
-
-
-@pytest.fixture(autouse=True)
-def _plain_mask(monkeypatch):
-    """torch's own class for this mask cannot be made under a dispatch mode."""
-    monkeypatch.setattr(attention, "causal_lower_right", lambda q, k: torch.ones(q, k).bool().tril(k - q))
 
 
 class Allocations(TorchDispatchMode):

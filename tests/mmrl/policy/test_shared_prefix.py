@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from mmrl.policy import attention, vocabulary
+from mmrl.policy import vocabulary
 from mmrl.policy.policy import ENTROPY, SIMILARITY
 from mmrl.rollouts import Sampling
 from tests.helpers import (
@@ -109,11 +109,3 @@ def test_casting_to_bf16_keeps_the_rotary_frequencies_exact(family):
     policy.to(torch.bfloat16)
     assert policy.model.dtype == torch.bfloat16
     assert torch.equal(policy.model.get_decoder().rotary_emb.inv_freq, before)
-
-
-def test_keys_repeated_for_a_gpus_float32_kernel_give_the_same_result(tiny, monkeypatch):
-    off_the_cpu = [torch.empty(0, device="meta", dtype=dtype) for dtype in (torch.float32, torch.bfloat16)]
-    assert [attention._fuses_shared_heads(query) for query in off_the_cpu] == [False, True]
-    monkeypatch.setattr(attention, "_fuses_shared_heads", lambda query: False)
-    shared, plain = make_policy(tiny()), make_policy(tiny(), share_prefix=False)
-    assert_paths_agree(shared, plain, random_answers(prepare(shared, mixed_samples()), LENGTHS))

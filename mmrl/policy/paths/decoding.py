@@ -1,0 +1,72 @@
+"""Decoding on the shared-prefix path: one prefill for each prompt, and then steps of fixed shapes."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor, nn
+
+from mmrl.policy.packing import fill_batches, pack, token_budget
+from mmrl.policy.path import Group
+from mmrl.policy.paths.cache import KeyValueCache
+from mmrl.policy.similarity import SimilarityMeter
+from mmrl.policy.speedups.compiling import compiled_forward
+from mmrl.prompt import Prompt
+from mmrl.utils.devices import upload
+
+if TYPE_CHECKING:
+    from mmrl.policy.shared import SharedPrefixPath
+
+
+def _call(block: nn.Module, *args: object, **kwargs: object) -> Tensor:
+    return block(*args, **kwargs)
+
+
+class PackedDecoder:
+    """A ``Decoder`` whose ``feed`` never waits for the device, and changes its state in place."""
+
+    def __init__(
+        self,
+        path: "SharedPrefixPath",
+        prompts: Sequence[Prompt],
+        group_size: int,
+        max_new_tokens: int,
+        similarity: bool,
+        compiled: bool,
+    ) -> None:
+        device, lengths = path.model.device, [len(prompt) for prompt in prompts]
+        self.path = path
+        self.embed = path.model.get_input_embeddings()
+        self.head = path.model.get_output_embeddings()
+        self.run_block: Callable[..., Tensor] = compiled_forward() if compiled else _call
+        self.axes = len(prompts[0].positions)
+        self.first_position = upload(torch.tensor([prompt.next_position for prompt in prompts]), device)
+        self.cache = KeyValueCache(lengths, group_size, max_new_tokens, device, path.varlen)
+        self.meter = SimilarityMeter(len(prompts)) if similarity else None
+        batches = fill_batches(lengths, token_budget(path.budget, prompts, device))
+        last = torch.cat([self._prefill(prompts, batch) for batch in batches])
+        self.logits = self.head(last)[self.cache.prompts]
+
+    def _prefill(self, prompts: Sequence[Prompt], batch: range) -> Float[Tensor, "prompt dim"]:
+        device = self.cache.device
+        row = pack([Group(prompts[index], []) for index in batch], False, device)
+        if self.meter:
+            self.meter.start(torch.where(row.vision_of >= 0, row.vision_of + batch.start, -1), row.answer_to, device)
+        hidden = self.path.run_row(row, self.meter, self.cache.storing(batch))
+        return hidden[upload(torch.tensor(row.forest.starts[1:]) - 1, device)]
+
+    def keep(self, answers: Int[Tensor, "row"]) -> None:
+        self.cache.keep(answers)
+
+    def feed(
+        self, tokens: Int[Tensor, "row"], live: Bool[Tensor, "row"]
+    ) -> tuple[Float[Tensor, "row vocabulary"], Float[Tensor, "row"] | None]:
+        language_model, prompts = self.path.language_model, self.cache.prompts
+        positions = (self.first_position[prompts] + self.cache.fed)[:, None].expand(self.axes, -1, -1)
+        states = [self.embed(tokens[:, None])]
+        rotary = language_model.rotary_emb(states[0], positions.squeeze(0))
+        for block, layout in zip(language_model.layers, self.cache.advance(live), strict=True):
+            states.append(self.run_block(block, states[-1], position_embeddings=rotary, layout=layout))
+        states[-1] = language_model.norm(states[-1])
+        return self.head(states[-1][:, 0]), self.meter.of_step(states, prompts) if self.meter else None

@@ -1,0 +1,64 @@
+"""Decides which of a GPU's faster paths a run takes: those that are switched on, and agree with the plain path."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from lightning.pytorch.utilities import rank_zero_info
+
+from mmrl.errors import brief
+from mmrl.utils.devices import is_simulated
+
+
+@dataclass(frozen=True)
+class Speedups:
+    """Paths that only a GPU can run. Each is compared with the plain path before its first use, and left if it differs.
+
+    Args:
+        varlen_attention: One variable-length attention call for a whole packed row, or all of a tower's windows.
+        compile: Compile the language model's block for native sampling, with torch.compile.
+        cuda_graphs: Replay a step of native sampling as a CUDA graph.
+    """
+
+    varlen_attention: bool = True
+    compile: bool = True
+    cuda_graphs: bool = True
+
+
+class Kernels:
+    """Remembers the verdict on each speed-up, and what the log has been told."""
+
+    def __init__(self, speedups: Speedups) -> None:
+        self.speedups = speedups
+        self._verdicts: dict[tuple[str, torch.dtype], bool] = {}
+        self._told: set[str] = set()
+
+    def allow(self, name: str, dtype: torch.dtype, error: Callable[[], float], tolerance: float) -> bool:
+        """Whether to use a field of ``Speedups``. The first time, ``error`` measures its gap to the plain path."""
+        if not getattr(self.speedups, name):
+            return False
+        if (name, dtype) not in self._verdicts:
+            fault = None if is_simulated() else _fault(error, tolerance)
+            self._verdicts[name, dtype] = fault is None
+            if fault:
+                warnings.warn(
+                    f"The speed-up {name} {fault}. The run goes on without it, and is slower but no less right. "
+                    f"--model.speedups.{name} false skips this check.",
+                    stacklevel=1,
+                )
+        return self._verdicts[name, dtype]
+
+    def tell(self, line: str) -> None:
+        """Name a kernel in the log, once."""
+        if line not in self._told and not is_simulated():
+            self._told.add(line)
+            rank_zero_info(line)
+
+
+def _fault(error: Callable[[], float], tolerance: float) -> str | None:
+    try:
+        found = error()
+    except Exception as cause:  # a GPU or a compiler can refuse in any number of ways
+        return f"failed on a small input ({brief(cause)})"
+    return None if found <= tolerance else f"differs from the plain path by {found:.2g}, where {tolerance} is allowed"

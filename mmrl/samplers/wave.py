@@ -1,0 +1,129 @@
+"""Answers that are decoded together, a token each at every step."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from mmrl.policy.policy import ENTROPY, LOGP, SIMILARITY, Policy
+from mmrl.policy.speedups.compiling import any_size
+from mmrl.policy.speedups.graphs import Replayed
+from mmrl.policy.vocabulary import entropy
+from mmrl.prompt import Prompt
+from mmrl.rollouts import Sampling
+from mmrl.seeds import generator
+from mmrl.utils.devices import is_accelerator, upload
+
+# On a GPU the host looks for finished answers once in this many tokens, and keeps a power of two of rows.
+_TOKENS_BETWEEN_WAITS = 16
+_FEWEST_ROWS = 8
+# What a step allocates for each row and token of the vocabulary, with room for the sorting of top-p.
+BYTES_PER_LOGIT = 48
+
+Choice = Callable[[Float[Tensor, "row vocabulary"], Float[Tensor, "row"]], Int[Tensor, "row"]]
+
+
+class Wave:
+    """All its state is on the device, and ``step`` changes it in place. So a step can be traced, and replayed.
+
+    Args:
+        policy: The policy to sample from.
+        prompts: The prompts, which are run at once.
+        sampling: Lengths, temperature and seed.
+        choose: From log-probabilities and uniform draws to tokens.
+        similarity: Whether to measure each token's visual similarity.
+        compiled: Whether to compile the model's blocks.
+        replayed: Whether to replay steps as a CUDA graph.
+    """
+
+    def __init__(
+        self,
+        policy: Policy,
+        prompts: Sequence[Prompt],
+        sampling: Sampling,
+        choose: Choice,
+        similarity: bool = False,
+        compiled: bool = False,
+        replayed: bool = False,
+    ) -> None:
+        self.device, self.vocabulary = policy.device, policy.vocabulary
+        self.sampling, self.choose, self.similarity = sampling, choose, similarity
+        self.compiled, self.replayed = compiled, replayed
+        streams = [generator(sampling.seed, p.seed, answer) for p in prompts for answer in range(sampling.group_size)]
+        draws = torch.stack([torch.rand(sampling.max_new_tokens, generator=s, dtype=torch.float32) for s in streams])
+        self.draws = upload(draws, self.device)
+        kinds = {"ids": torch.long, "mask": torch.bool, LOGP: torch.float32, ENTROPY: torch.float32}
+        kinds |= {SIMILARITY: torch.float32} if similarity else {}
+        self.found = {name: torch.zeros_like(self.draws, dtype=dtype) for name, dtype in kinds.items()}
+        self.answers = torch.arange(len(draws))  # of each row, on the CPU
+        self.rows = upload(self.answers, self.device)
+        self.position = self.rows.new_zeros(1)
+        self.tokens = torch.zeros_like(self.rows)
+        self.going = torch.ones_like(self.rows, dtype=torch.bool)
+        # A token's similarity is read where it is the input, so an answer's last token is then fed too.
+        self.feeding = self.going.clone()
+        self.decoder = policy.decoder(prompts, sampling, similarity, compiled)
+        self.width = self.decoder.logits.shape[1]
+        self._extend(self.decoder.logits)
+
+    def run(self) -> dict[str, Tensor]:
+        """Ids, mask, log-probabilities and signals, each ``[answer, max_new_tokens]``."""
+        between = _TOKENS_BETWEEN_WAITS if is_accelerator(self.device) else 1
+        step = self._stepper()
+        with any_size() if self.compiled else nullcontext():
+            for length in range(1, self.sampling.max_new_tokens):
+                if length % between == 0 and length > self.sampling.min_new_tokens:
+                    feeding = self.feeding.cpu()
+                    if not feeding.any():
+                        return self.found
+                    if self._drop_rows(feeding):
+                        step = self._stepper()
+                step()
+            if self.similarity:
+                self._feed()
+        return self.found
+
+    def step(self) -> None:
+        """Feed each row's last token, and draw its next."""
+        logits = self._feed()
+        self.position += 1
+        self._extend(logits)
+
+    def _stepper(self) -> Callable[[], None]:
+        scratch = len(self.answers) * self.width * BYTES_PER_LOGIT + 2**30
+        return Replayed(self.step, self.device, scratch) if self.replayed else self.step
+
+    def _feed(self) -> Float[Tensor, "row vocabulary"]:
+        logits, similarity = self.decoder.feed(self.tokens, self.feeding)
+        if similarity is not None:
+            self.found[SIMILARITY][self.rows, self.position] = similarity.where(self.feeding, 0)
+        return logits
+
+    def _extend(self, logits: Float[Tensor, "row vocabulary"]) -> None:
+        sampling, here = self.sampling, (self.rows, self.position)
+        logp = self.vocabulary(logits, self.position >= sampling.min_new_tokens, sampling.temperature, overwrite=True)
+        tokens = self.choose(logp, self.draws[here]) if sampling.temperature else logp.argmax(dim=1)
+        self.tokens.copy_(tokens.where(self.going, 0))
+        self.found["ids"][here] = self.tokens
+        self.found["mask"][here] = self.going
+        self.found[LOGP][here] = logp.gather(1, tokens[:, None])[:, 0].where(self.going, 0)
+        self.found[ENTROPY][here] = entropy(logp).where(self.going, 0)
+        going = self.going & (tokens[:, None] != self.vocabulary.end_ids).all(dim=1)
+        self.feeding.copy_(self.going if self.similarity else going)
+        self.going.copy_(going)
+
+    def _drop_rows(self, feeding: Bool[Tensor, "row"]) -> bool:
+        """Go on with fewer rows, if that is worth it. Each new number of them is a new graph."""
+        count = int(feeding.sum())
+        if is_accelerator(self.device):
+            count = max(_FEWEST_ROWS, 1 << (count - 1).bit_length())
+        if count >= len(feeding):
+            return False
+        kept = (~feeding).int().argsort(stable=True)[:count].sort().values
+        self.answers, kept = self.answers[kept], upload(kept, self.device)
+        self.rows, self.tokens = self.rows[kept], self.tokens[kept]
+        self.going, self.feeding = self.going[kept], self.feeding[kept]
+        self.decoder.keep(self.answers)
+        return True
