@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from mmrl.errors import RecordError, brief
+from mmrl.utils.blame import ours, raise_if_ours
 
 from .cache import converted
 
@@ -21,6 +22,7 @@ def first_row(rows: Any) -> dict[str, Any]:
         record = rows.to_pylist()[0]
         return {field.name: _plain(record[field.name], field.type) for field in rows.schema}
     except (ValueError, OverflowError, RecursionError, pa.ArrowException) as error:
+        raise_if_ours("Reading a row", error)
         raise RecordError(f"this row cannot be read ({brief(error)}). Write it again.") from None
 
 
@@ -72,6 +74,9 @@ class ArrowRecords:
 
 
 def _damaged(path: Path, error: Exception) -> RecordError:
+    if isinstance(error, pa.ArrowNotImplementedError):  # such as a compression that this pyarrow was built without
+        raise ours(f"Reading {path}", error) from None
+    raise_if_ours(f"Reading {path}", error)
     return RecordError(f"{path} is cut short or damaged ({brief(error)}). Fetch it, or write it, again.")
 
 

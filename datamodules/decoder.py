@@ -3,6 +3,7 @@
 import logging
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import threading
@@ -14,18 +15,23 @@ from typing import Any, cast
 import numpy as np
 
 from mmrl.clip import Clip
-from mmrl.errors import MMRLError
+from mmrl.utils.blame import InternalError, internal_error, missing
 
-from .decoding import Unusable
+from .decoding import Undecodable, Unusable
 
 # A process is replaced after this many clips, so that nothing a decoder leaks can add up.
 _CLIPS_PER_PROCESS = 250
+# How a process ends when a damaged clip trips its decoder. Any other end has another cause.
+_CRASHES = {-signal.SIGABRT, -signal.SIGFPE, -signal.SIGSEGV}
 _log = logging.getLogger(__name__)
 _local = threading.local()
 
 
-class _Failed(Exception):
-    """One decoder's failure."""
+class _Fault(Exception):
+    """A decoder's failure that says nothing against the clip, as a cause and a traceback."""
+
+
+_ERRORS = {"unusable": Unusable, "failed": Undecodable, "fault": _Fault}
 
 
 class _Process:
@@ -42,10 +48,15 @@ class _Process:
         self.clips = 0
         self.decoder, self.codec = "PyAV", ""
         try:
-            pickle.load(self.child.stdout)
+            kind, *reply = pickle.load(self.child.stdout)
         except (EOFError, pickle.UnpicklingError):
             self.close()
-            raise MMRLError("The video decoder did not start. See its error above, and reinstall av.") from None
+            raise InternalError("The video decoder did not start. See its error above, and reinstall av.") from None
+        if kind != "ready":
+            self.close()
+            if kind == "missing":
+                raise InternalError(missing("av", "Decoding a video file", *reply))
+            raise internal_error("Trying PyAV on a built-in clip", *reply)
 
     @property
     def usable(self) -> bool:
@@ -68,14 +79,19 @@ class _Process:
             self.close()  # after Ctrl-C too, or the next clip would get the rest of this one's reply
             if not isinstance(error, EOFError | OSError | pickle.UnpicklingError):
                 raise
-            raise _Failed(f"not done within the limit of {timeout:g} s" if overran.is_set() else "crashed") from None
+            if overran.is_set():
+                raise Undecodable(f"not done within the limit of {timeout:g} s") from None
+            if (status := self.child.returncode) in _CRASHES:
+                raise Undecodable("crashed") from None
+            # Such as by the kernel, when memory runs out.
+            raise _Fault(f"its process was ended, with status {status}", "") from None
         finally:
             timer.cancel()
             timer.join()
         if overran.is_set():
             self.close()
         if kind != "frames":
-            raise (Unusable if kind == "unusable" else _Failed)(*reply)
+            raise _ERRORS[kind](*reply)
         return Clip(*reply)
 
     def _exchange(self, request: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -112,23 +128,26 @@ def _process() -> _Process:
 
 def decode(source: str | bytes, choice: dict[str, Any], try_decord: bool, timeout: float) -> Clip:
     """The chosen frames of a file, by decord or else PyAV. Each has ``timeout`` seconds, and every error is kept."""
+    name = source if isinstance(source, str) else "an embedded clip"
     failures = []
     while True:
         process = _process()
         try:
             clip = process.decode(source, try_decord, choice, timeout)
-        except _Failed as error:
-            failures.append(f"{process.decoder}{process.codec and f' on {process.codec}'}: {error}")
+        except (Undecodable, _Fault) as error:
+            failures.append(f"{process.decoder}{process.codec and f' on {process.codec}'}: {error.args[0]}")
             if process.decoder == "decord":
                 try_decord = False
                 continue
+            if isinstance(error, _Fault):
+                raise internal_error(f"Decoding {name}", "; ".join(failures), error.args[1]) from None
             slow = "Raise --data.decode_timeout, replace" if "within the limit" in str(error) else "Replace"
             raise Unusable(f"cannot be read ({'; '.join(failures)}). {slow} it, or take the record out.") from None
         _log.log(
             logging.WARNING if failures else logging.DEBUG,
             "%s decoded %s%s",
             process.decoder,
-            source if isinstance(source, str) else "an embedded clip",
+            name,
             f", after a failure ({failures[0]})" if failures else "",
         )
         return clip

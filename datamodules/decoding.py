@@ -3,12 +3,15 @@
 It runs as a file and imports nothing of mmrl, so that it starts in a fraction of a second.
 """
 
+import errno
 import faulthandler
 import io
 import os
 import pickle
 import signal
+import traceback
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
@@ -20,10 +23,16 @@ MAX_CLIP_BYTES = 2**32
 # Containers that store when each frame is shown. In others, frames are found by counting from the start.
 _INDEXED = {"mov", "matroska"}
 _SLACK = 1e-6
+_GOOD_CLIP = b"YUV4MPEG2 W16 H16 F1:1 C420jpeg\n" + 2 * (b"FRAME\n" + bytes(384))
+_COMMON_CODECS = {"h264", "hevc", "mpeg4", "vp9"}
 
 
 class Unusable(Exception):
     """A fault of the clip that no other decoder would mend. Its message includes the fix."""
+
+
+class Undecodable(Exception):
+    """One decoder's failure on a clip."""
 
 
 def check_size(frames: int, bytes_each: int) -> None:
@@ -86,14 +95,20 @@ def _open(source: str | bytes) -> Any:
 
     # A playlist in the guise of a clip must not reach the network.
     file = io.BytesIO(source) if isinstance(source, bytes) else source
-    return av.open(file, "r", options={"protocol_whitelist": "file"}, metadata_errors="ignore")
+    # Tags are often not in UTF-8. From release 19 on, PyAV lets that pass, and has no such argument.
+    lenient: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
+    return av.open(file, "r", options={"protocol_whitelist": "file"}, **lenient)
 
 
 def _stream(container: Any) -> Any:
+    import av
+
     streams = [each for each in container.streams.video if not each.disposition & type(each.disposition).attached_pic]
     if not streams:
         raise Unusable("has no video stream. Replace it, or take the record out.")
     if streams[0].codec_context is None:
+        if lacking := _COMMON_CODECS - av.codecs_available:
+            raise RuntimeError(f"this PyAV was built without {', '.join(sorted(lacking))}")
         raise Unusable("is in a codec that PyAV lacks. Convert it: ffmpeg -i CLIP -c:v libx264 NEW.mp4")
     streams[0].codec_context.thread_count = 1  # the loader's workers are the parallelism
     return streams[0]
@@ -160,7 +175,7 @@ def _with_decord(source: str | bytes, survey: Survey, chosen: list[int]) -> list
 
     reader = decord.VideoReader(io.BytesIO(source) if isinstance(source, bytes) else source, num_threads=1)
     if len(reader) != len(survey.times):
-        raise ValueError(f"it counts {len(reader)} frames where there are {len(survey.times)}")
+        raise Undecodable(f"it counts {len(reader)} frames where there are {len(survey.times)}")
     return list(reader.get_batch(chosen).asnumpy())
 
 
@@ -170,7 +185,7 @@ def _with_pyav(source: str | bytes, survey: Survey, chosen: list[int]) -> list[n
             frames = [_upright(frame, survey) for frame in find(container, survey, chosen)]
         if len(frames) == len(chosen):
             return frames
-    raise ValueError(f"frame {chosen[len(frames)] + 1} of {len(survey.times)} does not decode")
+    raise Undecodable(f"frame {chosen[len(frames)] + 1} of {len(survey.times)} does not decode")
 
 
 def _by_seeking(container: Any, survey: Survey, chosen: list[int]) -> Iterator[Any]:
@@ -204,11 +219,54 @@ def _upright(frame: Any, survey: Survey) -> np.ndarray:
     return pixels[:: d or 1, :: a or 1] if a or d else pixels.transpose(1, 0, 2)[:: b or 1, :: c or 1]
 
 
+def _verdict(error: Exception, source: str | bytes) -> tuple[str, ...]:
+    """The reply for an exception. Only FFmpeg's own refusal of a file that can be read counts against the clip."""
+    import av
+
+    if isinstance(error, Unusable):
+        return "unusable", str(error)
+    if isinstance(error, Undecodable):
+        return "failed", _first_line(error)
+    if not isinstance(error, av.FFmpegError):
+        return _fault(error)
+    # FFmpeg also answers damaged data with the system's error numbers, so the system is asked itself.
+    try:
+        if error.errno == errno.ENOMEM:
+            np.empty(2**30, np.uint8)
+        if isinstance(error, OSError) and isinstance(source, str):
+            with suppress(FileNotFoundError, PermissionError), open(source, "rb") as file:
+                while file.read(2**20):
+                    pass
+    except (MemoryError, OSError) as cause:
+        return _fault(cause)
+    return "failed", _first_line(error)
+
+
+def _fault(error: Exception) -> tuple[str, ...]:
+    return "fault", f"{type(error).__name__}: {_first_line(error)}", "".join(traceback.format_exception(error))
+
+
+def _first_line(error: Exception) -> str:
+    lines = (getattr(error, "strerror", None) or str(error)).strip().splitlines()
+    return lines[0][:200].rstrip(". ") if lines else type(error).__name__
+
+
+def _self_check() -> tuple[str, ...]:
+    """The first reply. An installation that can decode nothing shows here, before there is a clip to blame."""
+    try:
+        _with_pyav(_GOOD_CLIP, _survey(_GOOD_CLIP), [0, 1])
+    except ImportError as error:
+        return "missing", _fault(error)[1]
+    except Exception as error:
+        return _fault(error)
+    return ("ready",)
+
+
 def serve() -> None:
     """Answer until the input closes."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the trainer's to handle
     requests, replies = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
-    import av  # noqa: F401  (a broken install shows here, while errors can still be seen)
+    greeting = _self_check()  # while what a crash prints can still be seen
 
     nowhere = os.open(os.devnull, os.O_WRONLY)
     for descriptor in (1, 2):  # decoders write their remarks straight to these
@@ -230,18 +288,15 @@ def serve() -> None:
             replies.write(np.ascontiguousarray(frame).data)
         replies.flush()
 
-    say("ready")
+    say(*greeting)
     while requests.peek(1):
-        timeout, *request = pickle.load(requests)
+        timeout, source, try_decord, choice = pickle.load(requests)
         # The trainer kills this process at the limit. This is for when the trainer has been killed first.
         faulthandler.dump_traceback_later(timeout + 5, exit=True, file=nowhere)
         try:
-            answer(*request)
-        except Unusable as error:
-            say("unusable", str(error))
-        except Exception as error:  # both libraries raise errors of many kinds
-            lines = (getattr(error, "strerror", None) or str(error)).strip().splitlines()
-            say("failed", lines[0][:200].rstrip(". ") if lines else type(error).__name__)
+            answer(source, try_decord, choice)
+        except Exception as error:
+            say(*_verdict(error, source))
         faulthandler.cancel_dump_traceback_later()
 
 

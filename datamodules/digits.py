@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 from mmrl.errors import require
+from mmrl.utils.blame import needed
 
 from .cache import cached
 
@@ -23,7 +24,8 @@ class Digits:
     """One split, as records that ask which digit a picture shows."""
 
     def __init__(self, split: str) -> None:
-        from sklearn.datasets import load_digits  # slow to import, and needed for nothing else
+        with needed("scikit-learn", "Reading the built-in digits"):
+            from sklearn.datasets import load_digits  # slow to import, and needed for nothing else
 
         require(split in SPLITS, f"The built-in digits have the splits {', '.join(SPLITS)}. End the name with @train.")
         self.split = split
@@ -78,7 +80,8 @@ class DigitOrder:
         }
 
     def _write(self, path: Path, scans: list[int]) -> None:
-        import av
+        with needed("av", "Writing the built-in clips"):
+            import av
 
         with av.open(str(path), "w") as file:
             stream = file.add_stream("libx264", rate=1, options={"preset": "ultrafast", "qp": "12", "threads": "1"})

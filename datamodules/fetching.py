@@ -10,6 +10,7 @@ from urllib.parse import quote
 
 from mmrl.errors import RecordError, brief
 from mmrl.sample import Sample
+from mmrl.utils.blame import ours, raise_if_ours
 
 from . import limits
 from .cache import cached, digest
@@ -50,7 +51,7 @@ class _WebRedirects(urllib.request.HTTPRedirectHandler):
 
 def _download(url: str, copy: Path) -> None:
     seconds, most = limits.MAX_DOWNLOAD_SECONDS, limits.MAX_DOWNLOAD_BYTES
-    outcome: list[str] = []
+    outcome: list[str | Exception] = []
 
     def transfer(file: Any) -> None:
         try:
@@ -62,8 +63,8 @@ def _download(url: str, copy: Path) -> None:
                         return
                     file.write(piece)
                 outcome.append(f"it is over the limit of {most:,} bytes")
-        except (OSError, ValueError, HTTPException) as error:
-            outcome.append(brief(error))
+        except Exception as error:  # judged below, since a thread's exception reaches nobody
+            outcome.append(error)
 
     # A socket's timeout starts anew with each byte, so a server that trickles needs a limit from outside.
     with copy.open("wb") as file:
@@ -71,5 +72,17 @@ def _download(url: str, copy: Path) -> None:
         thread.start()
         thread.join(seconds)
         fault = outcome[0] if outcome else f"it took over the limit of {seconds:g} s"
+    if isinstance(fault, Exception):
+        fault = _against_the_address(url, fault)
     if fault:
         raise RecordError(f"{url[:200]!r} cannot be fetched ({fault}). Correct the address, or take the record out.")
+
+
+def _against_the_address(url: str, error: Exception) -> str:
+    """The error in brief. One that says nothing against the address is raised instead."""
+    task, reason = f"Fetching {url[:200]!r}", getattr(error, "reason", None)
+    lacks_ssl = reason == "unknown url type: https"
+    if lacks_ssl or not isinstance(error, OSError | ValueError | HTTPException):
+        raise ours(task, error)
+    raise_if_ours(task, reason if isinstance(reason, OSError) else error)
+    return brief(error)

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from mmrl.errors import ConfigError, brief, require
+from mmrl.utils.blame import needed, raise_if_ours
 
 from .arrow import first_row
 
@@ -17,7 +18,8 @@ def is_saved_dataset(folder: Path) -> bool:
 
 def load_dataset(name: str, subset: str, split: str) -> "DatasetRecords":
     """One split of a dataset."""
-    import datasets  # slow to import, and plain files do without it
+    with needed("datasets", f"Loading {name!r}, which is not a data file,"):
+        import datasets  # slow to import, and plain files do without it
 
     reference = name + (subset and f":{subset}") + (split and f"@{split}")
     saved = is_saved_dataset(Path(name))
@@ -28,6 +30,7 @@ def load_dataset(name: str, subset: str, split: str) -> "DatasetRecords":
         else:
             loaded = datasets.load_dataset(name, subset or None, split=split or None)
     except Exception as error:  # the Hub client has errors of many kinds, with no common base
+        raise_if_ours(f"Loading the dataset {reference!r}", error)
         raise ConfigError(
             f"Cannot load the dataset {reference!r} ({brief(error)}). Give a data file, a folder of them, or a "
             "Hugging Face dataset as name@split, such as hiyouga/geometry3k@train."

@@ -13,6 +13,7 @@ from urllib.parse import unquote
 from mmrl.errors import RecordError
 
 from .fetching import is_url, refuse_url
+from .paths import kind_of
 from .videos import split_video
 
 # How a JPEG, a PNG, a GIF and a WebP start in base64.
@@ -52,7 +53,7 @@ class MediaFinder:
         name = source.removeprefix("file://")
         for spelling in _spellings(name, is_uri=name != source):
             path = os.path.join(self.root, os.path.expanduser(spelling))
-            if os.path.isfile(path) or (kind == "clip" and spelling and os.path.isdir(path)):
+            if (found := kind_of(path)) == "file" or (found == "folder" and kind == "clip" and spelling):
                 return str(Path(path))
         raise RecordError(
             f"the {kind} {source[:200]!r} does not exist (looked for {str(self.root / name)[:400]}). Correct the "

@@ -21,10 +21,6 @@ if TYPE_CHECKING:  # it brings in transformers, which reading records does witho
     from mmrl.preparing import Preparer
 
 
-class FatalRecordError(RecordError):
-    """A fault that a record brought to light, but is not the record's. It stops a run that skips bad records too."""
-
-
 def refuse_clips(sample: Sample) -> None:
     """Raised as a fault of the config, so that skipping bad records cannot quietly drop every clip."""
     require(
@@ -34,7 +30,7 @@ def refuse_clips(sample: Sample) -> None:
 
 
 @dataclass
-class PromptDataset(Dataset[Prompt | RecordError]):
+class PromptDataset(Dataset[Prompt | MMRLError]):
     """Samples as prompts. A record that cannot be used gives its error, which the training step raises or counts."""
 
     samples: Sequence[Sample]
@@ -48,14 +44,12 @@ class PromptDataset(Dataset[Prompt | RecordError]):
     def __len__(self) -> int:
         return len(self.samples)
 
-    def __getitem__(self, index: int) -> Prompt | RecordError:
+    def __getitem__(self, index: int) -> Prompt | MMRLError:
         assert self.preparer is not None
         try:
             return self.preparer(*self.load(self.samples[index]))
-        except RecordError as error:
-            return error
         except MMRLError as error:
-            return FatalRecordError(str(error))
+            return error
 
     def load(self, sample: Sample) -> tuple[Sample, list[Image], list[Clip]]:
         """The sample as the model will be asked it, and its media decoded."""
@@ -68,8 +62,9 @@ class PromptDataset(Dataset[Prompt | RecordError]):
         except RecordError as error:
             raise RecordError(f"{sample.where}: {error}") from None
 
-    def collate(self, items: list[Prompt | RecordError]) -> PromptBatch:
+    def collate(self, items: list[Prompt | MMRLError]) -> PromptBatch:
         prompts = [item for item in items if isinstance(item, Prompt)]
-        fatal: list[RecordError] = [item for item in items if isinstance(item, FatalRecordError)]
-        faults = fatal or [item for item in items if isinstance(item, RecordError)]
-        return PromptBatch(prompts, faults, self.skip_faults and not fatal)
+        faults = [item for item in items if isinstance(item, MMRLError)]
+        # A fault that a record brought to light, but is not the record's, stops a run that skips bad records too.
+        fatal = [fault for fault in faults if not isinstance(fault, RecordError)]
+        return PromptBatch(prompts, fatal or faults, self.skip_faults and not fatal)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from mmrl.errors import RewardError
+from mmrl.errors import MMRLError, RecordError, RewardError
 from mmrl.prompt import Prompt
 from mmrl.rollouts import Rollouts
 
@@ -53,6 +53,8 @@ def try_rewards(rewards: Any, dataset: PromptDataset, most: int) -> Trial:
     try:
         for index in spread(len(dataset), most):
             prompt = dataset[index]
+            if isinstance(prompt, MMRLError) and not isinstance(prompt, RecordError):
+                raise prompt
             if not isinstance(prompt, Prompt) or prompt.sample.answer is None:
                 continue
             rollouts = _answers(prompt, [form.replace("ANSWER", prompt.sample.answer) for form in _FORMS], tokenizer)

@@ -20,6 +20,7 @@ from .decoding import Unusable, check_size, choose_frames
 from .fetching import is_url, refuse_url
 from .images import load_image
 from .notices import warn_once
+from .paths import kind_of
 
 _SOURCE_KEYS = ("video", "frames", "bytes", "path", "url")
 _SETTINGS = ("start", "end", "num_frames", "fps", "max_frames", "max_pixels", "frame_rate")
@@ -119,7 +120,7 @@ class ClipReader:
         if isinstance(source, list | tuple | np.ndarray):
             return self._from_frames(source)
         if isinstance(source, Path):
-            if not os.path.isfile(source):
+            if kind_of(source) != "file":
                 raise Unusable("does not exist. Correct its path.")
             source = str(source.absolute())
         elif isinstance(source, str):

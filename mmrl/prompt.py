@@ -9,7 +9,7 @@ from typing import Any
 from jaxtyping import Bool, Int, UInt8
 from torch import Tensor
 
-from mmrl.errors import RecordError
+from mmrl.errors import MMRLError
 from mmrl.preview import Preview
 from mmrl.sample import Sample
 from mmrl.seeds import derive_seed
@@ -105,7 +105,7 @@ class PromptBatch:
         skip_faults: Whether to go on without those records.
     """
 
-    def __init__(self, prompts: list[Prompt], faults: list[RecordError], skip_faults: bool) -> None:
+    def __init__(self, prompts: list[Prompt], faults: list[MMRLError], skip_faults: bool) -> None:
         self.prompts = prompts
         self.faults = faults
         self.skip_faults = skip_faults

@@ -11,6 +11,7 @@ from mmrl.rewards.base import Completion, Reward
 from mmrl.rewards.extract import after_reasoning, boxed, reference_answer
 from mmrl.rewards.pool import WorkerPool
 from mmrl.rewards.worker import Overrun
+from mmrl.utils.blame import needed
 
 # A word, Markdown, a line break, or a sign that is not plain arithmetic.
 _NOT_A_FORMULA = re.compile(r"[A-Za-z]{2}|\*\*|[^A-Za-z0-9 +\-*/^=<>().,\[\]]")
@@ -77,7 +78,8 @@ class _Checker:
         self.equal("\\frac{1}{2}", "0.5")  # the parsers load here, off the clock
 
     def equal(self, reference: str, answer: str) -> bool:
-        from math_verify import parse, verify
+        with needed("math-verify", "The reward MathAnswer"):
+            from math_verify import parse, verify
 
         expected = parse(f"\\boxed{{{reference}}}", parsing_timeout=None)
         # A bare formula, such as \sqrt{2} or 2x + 1, is only read as LaTeX once it is marked as such. Read as prose,

@@ -14,6 +14,7 @@ from mmrl.rewards.base import Completion, Reward
 from mmrl.rewards.checks import as_list, as_score, describe
 from mmrl.rewards.score import Score
 from mmrl.rewards.worker import Overrun, Worker
+from mmrl.utils.blame import InternalError
 
 _NOT_USER_CODE = (str(Path(__file__).parents[1]), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
 # Answers tried one at a time, to find the record on which a batch failed.
@@ -36,7 +37,7 @@ class Runner:
         reward = self.reward
         try:
             results = reward(completions)
-        except RewardError:
+        except (InternalError, RewardError):
             raise
         except Exception as error:
             frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(_NOT_USER_CODE)]

@@ -8,6 +8,7 @@ from mmrl.errors import RewardError
 from mmrl.rewards.base import Completion, Reward
 from mmrl.rewards.extract import after_reasoning, final_answer
 from mmrl.rewards.text import choice, one_number
+from mmrl.utils.blame import needed
 
 
 class VideoR1Answer(Reward):
@@ -76,7 +77,8 @@ def _ocr(answer: str, reference: str) -> float:
 
 @cache
 def _rouge() -> Any:
-    from rouge_score import rouge_scorer, tokenizers
+    with needed("rouge-score", "Scoring a free-form answer"):
+        from rouge_score import rouge_scorer, tokenizers
 
     # Left to make its own tokenizer, it logs a line through absl, which then configures the root logger.
     stemming = tokenizers.DefaultTokenizer(use_stemmer=True)

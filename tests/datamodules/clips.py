@@ -2,7 +2,6 @@
 
 from fractions import Fraction
 
-import av
 import numpy as np
 
 WIDTH, HEIGHT = 96, 64
@@ -21,11 +20,15 @@ def numbers(clip):
     return [sum(int(frame[48, bit * 12 + 6, 1] > 128) << bit for bit in range(8)) for frame in clip.frames]
 
 
-def write_clip(path, count=30, rate=10, codec="libx264", times=None, rotation=None, first=0, **container_options):
+def write_clip(path, count=30, rate=10, codec="libx264", times=None, rotation=None, first=0, title=None, **options):
     """``times`` are in milliseconds. ``rotation`` is degrees anticlockwise, and whether to mirror."""
-    with av.open(str(path), "w", options=container_options) as file:
+    import av  # not above, so that the tests can be collected on a machine without it
+
+    with av.open(str(path), "w", options=options) as file:
         stream = file.add_stream(codec, rate=rate, options={"g": "12"})
         stream.width, stream.height = WIDTH, HEIGHT
+        if title:
+            file.metadata["title"] = stream.metadata["title"] = title
         if times:
             stream.codec_context.time_base = Fraction(1, 1000)
             stream.codec_context.max_b_frames = 0

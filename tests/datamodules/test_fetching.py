@@ -1,13 +1,17 @@
+import errno
+import io
 import threading
 import time
 from contextlib import suppress
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import numpy as np
 import pytest
-from mmrl.datamodules import VideoDataModule, limits, load_image, load_video, read_samples
+from mmrl.datamodules import VideoDataModule, fetching, limits, load_image, load_video, read_samples
 
 from mmrl.errors import RecordError
+from mmrl.utils.blame import InternalError
 from tests.datamodules.clips import numbers, write_clip
 from tests.helpers import picture, write_jsonl
 
@@ -93,3 +97,22 @@ def test_a_failed_download_names_its_record_and_leaves_nothing(server, tmp_path,
     with pytest.raises(RecordError, match=rf"d\.jsonl:1: .*{path}' cannot be fetched .*{cause}"):
         load(tmp_path, image=f"{server.url}/{path}")
     assert not list(tmp_path.glob("cache/*/downloads/*"))
+
+
+def test_a_full_disk_does_not_blame_the_address(server, tmp_path, monkeypatch):
+    class Full(io.BytesIO):
+        def write(self, piece):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    real = Path.open
+    monkeypatch.setattr(
+        Path, "open", lambda path, *a, **k: Full() if "downloads" in path.parts else real(path, *a, **k)
+    )
+    with pytest.raises(InternalError, match="No space left"):
+        load(tmp_path, image=f"{server.url}/a é.png")
+
+
+def test_a_mistake_of_ours_does_not_blame_the_address(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(fetching, "quote", lambda: 0)
+    with pytest.raises(InternalError, match="TypeError"):
+        load(tmp_path, image=f"{server.url}/a é.png")

@@ -4,7 +4,6 @@ import json
 import pickle
 import re
 
-import datasets
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -252,6 +251,8 @@ def test_splits_in_one_folder_are_never_merged(tmp_path):
 
 
 def test_a_saved_dataset_with_splits_and_a_hub_folder_with_subsets(tmp_path):
+    import datasets
+
     splits = {name: datasets.Dataset.from_dict({"problem": [name, "more"]}) for name in ("train", "test")}
     datasets.DatasetDict(splits).save_to_disk(tmp_path / "saved")
     assert read_samples(f"{tmp_path}/saved@test")[0].question == "test"

@@ -2,7 +2,6 @@ import base64
 import pickle
 from itertools import product
 
-import datasets
 import numpy as np
 import pytest
 import torch
@@ -59,6 +58,8 @@ def test_rewards_get_every_field_but_the_media_as_it_was_written(read, layout):
 
 
 def test_a_dataset_object_with_embedded_images_and_answers_of_mixed_types(tmp_path):
+    import datasets
+
     features = datasets.Features(problem=datasets.Value("string"), image=datasets.Image())
     rows = {"problem": ["a", "b"], "image": [picture(0), picture(1)]}
     if hasattr(datasets, "Json"):

@@ -1,4 +1,3 @@
-import datasets
 import numpy as np
 import pytest
 from mmrl.datamodules import load_image, read_samples
@@ -79,6 +78,8 @@ def test_media_root_replaces_the_files_folder(tmp_path):
 
 
 def test_a_dataset_laid_out_as_on_the_hub(tmp_path):
+    import datasets
+
     features = datasets.Features(problem=datasets.Value("string"), images=datasets.List(datasets.Image()))
     rows = {"problem": ["<image>a", "b", "<image><image>c"], "images": [[picture(0)], [], [picture(1), picture(2)]]}
     for split, count in (("train", 3), ("test", 1)):

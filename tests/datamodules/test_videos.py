@@ -113,6 +113,15 @@ def test_an_empty_or_cut_file_is_named(tmp_path, clip, name, options, share, mes
     assert numbers(load_video(clip, 2)) == [0, 29]
 
 
+@either_decoder
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.avi"])
+def test_tags_that_are_not_in_utf_8_do_no_harm(tmp_path, decoder, name):
+    path = write_clip(tmp_path / name, codec="mpeg4", title="MARK")
+    assert b"MARK" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"MARK", b"\xff\x8c\xe9x"))
+    assert numbers(load_video(path, 2, decoder=decoder)) == [0, 29]
+
+
 @pytest.fixture
 def fake_decord(tmp_path, monkeypatch):
     """Has the next decoding process find a decord whose reader does something else."""
@@ -128,7 +137,11 @@ def fake_decord(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("action", "cause"),
-    [("9**9**9", "not done within the limit of 1.5 s"), ("os._exit(1)", "crashed"), ("raise OSError('no')", "no")],
+    [
+        ("9**9**9", "not done within the limit of 1.5 s"),
+        ("os.abort()", "crashed"),
+        ("raise OSError('no')", "OSError: no"),
+    ],
 )
 def test_pyav_takes_over_when_decord_hangs_crashes_or_raises(clip, fake_decord, caplog, action, cause):
     fake_decord(action)
@@ -139,7 +152,7 @@ def test_pyav_takes_over_when_decord_hangs_crashes_or_raises(clip, fake_decord, 
 def test_when_both_decoders_fail_the_first_error_is_kept(tmp_path, fake_decord):
     path = write_clip(tmp_path / "a.mp4")
     fake_decord("open(args[0], 'w').write('spoilt'); raise OSError('the first')")
-    with pytest.raises(RecordError, match=r"decord on h264: the first; PyAV: Invalid data"):
+    with pytest.raises(RecordError, match=r"decord on h264: OSError: the first; PyAV: Invalid data"):
         load_video(path)
 
 

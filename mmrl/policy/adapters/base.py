@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Int
-from PIL.Image import Image
+from jinja2 import TemplateError
+from PIL.Image import Image, new
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -16,6 +18,10 @@ from mmrl.policy.vocabulary import control_tokens
 from mmrl.preview import Preview, size_of
 from mmrl.prompt import Prompt
 from mmrl.sample import Sample
+from mmrl.utils.blame import ours, raise_if_ours
+
+# How templates and processors refuse a chat or a shape. Any other error is a mismatch between mmrl and transformers.
+_REFUSALS = (ArithmeticError, RuntimeError, TemplateError, ValueError)
 
 
 class Adapter:
@@ -44,16 +50,24 @@ class Adapter:
         media = self._in_order(sample, images, clips)
         self._check(sample, clips)
         try:
-            text = self.processor.apply_chat_template(sample.messages, add_generation_prompt=True, tokenize=False)
-            prompt = self._expand(sample, text, media)
-            prompt.previews = [Preview.of(item) for item in media]
-        except Exception as error:  # templates and processors raise whatever they like
+            prompt = self._process(sample, media)
+        except Exception as error:
+            task = "Preparing a prompt with the model's processor and --model.processor_kwargs"
+            if not isinstance(error, _REFUSALS):
+                raise ours(task, error) from None
+            kinds = {"video" if isinstance(item, Clip) else "image" for item in media} or {"text"}
+            raise_if_ours(task, error, lambda: [self._process(*_ordinary(kind)) for kind in kinds])
             sizes = ", ".join("{} x {}".format(*size_of(item)) for item in media) or "none"
             raise RecordError(
                 f"{sample.where}: the model's processor refused this record ({brief(error)}). "
                 f"Check its messages and its image sizes ({sizes})."
             ) from error
+        prompt.previews = [Preview.of(item) for item in media]
         return prompt
+
+    def _process(self, sample: Sample, media: Sequence[Image | Clip]) -> Prompt:
+        text = self.processor.apply_chat_template(sample.messages, add_generation_prompt=True, tokenize=False)
+        return self._expand(sample, text, media)
 
     def _in_order(self, sample: Sample, images: Sequence[Image], clips: Sequence[Clip]) -> list[Image | Clip]:
         kinds = [part["type"] for message in sample.messages for part in message["content"]]
@@ -119,3 +133,11 @@ class Adapter:
     def step_inputs(self, prompt: Prompt, tokens: Int[Tensor, "batch"], fed: int) -> dict[str, Any]:
         """The arguments for one step of decoding, after ``fed`` earlier steps."""
         return {"input_ids": tokens[:, None]}
+
+
+def _ordinary(kind: str) -> tuple[Sample, list[Image | Clip]]:
+    """A question about an image, a video or text alone, which no processor should refuse."""
+    clip = Clip(np.zeros((4, 224, 224, 3), np.uint8), [0, 1, 2, 3])
+    media: list[Image | Clip] = [] if kind == "text" else [clip if kind == "video" else new("RGB", (224, 224))]
+    content = [{"type": kind}] * len(media) + [{"type": "text", "text": "What is this?"}]
+    return Sample([{"role": "user", "content": content}]), media
