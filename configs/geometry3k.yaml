@@ -11,6 +11,9 @@ model:
         init_args: {weight: 0.9}
       - class_path: Format
         init_args: {answer: boxed, weight: 0.1}
+    sampler:
+      class_path: vllm
+      init_args: {gpu_memory_utilization: 0.6}
     group_size: 5
     max_prompt_tokens: 2048
     max_new_tokens: 2048

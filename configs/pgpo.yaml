@@ -9,8 +9,8 @@ model:
       size: {shortest_edge: 200704, longest_edge: 1003520}  # the fewest and the most pixels
     rewards: [MathAnswer]
     sampler:
-      class_path: NativeSampler
-      init_args: {top_p: 0.99}
+      class_path: vllm
+      init_args: {gpu_memory_utilization: 0.6, top_p: 0.99}
     threshold: 0.4
     boost: 2.0
     group_size: 5

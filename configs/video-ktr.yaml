@@ -11,8 +11,8 @@ model:
     rewards: [VideoR1Answer, Format]
     bonuses: [LengthBonus]
     sampler:
-      class_path: NativeSampler
-      init_args: {top_p: 0.95}
+      class_path: vllm
+      init_args: {gpu_memory_utilization: 0.6, top_p: 0.95}
     group_size: 8
     max_prompt_tokens: 16384
     max_new_tokens: 768

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from mmrl.errors import require
-from mmrl.scaling.sharding import whole
+from mmrl.scaling.buckets import whole_in_buckets
+from mmrl.scaling.sharding import local
 
 _ADAPTER = "default"
 
@@ -50,7 +51,8 @@ def add_adapters(model: Any, lora: LoRA, seed: int) -> None:
             f"Choose among {', '.join(dict.fromkeys(layers.values()))}.",
         )
     names = [name for name, kind in layers.items() if not lora.targets or kind in lora.targets]
-    with torch.random.fork_rng(devices=[]):
+    # Drawn on the CPU, whatever device Lightning builds on: each has a stream of its own. peft then moves them.
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
         torch.default_generator.manual_seed(seed)
         inject_adapter_in_model(LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=names), model, _ADAPTER)  # type: ignore[arg-type]
 
@@ -72,19 +74,27 @@ def adapters_off(model: nn.Module) -> Iterator[None]:
             layer.set_scale(_ADAPTER, 1)
 
 
-def merged_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """The weights under the base model's names, whole, one at a time. Every rank must go through them all.
+def merged_weights(model: nn.Module, dtype: torch.dtype | None = None) -> Iterator[tuple[str, Tensor]]:
+    """The weights under the base model's names, whole, a bucket at a time. Every rank must go through them all.
 
-    An adapter is added to a copy of its weight, since adding and then removing it in bf16 would not give the base back.
+    Each rank merges its own rows and casts them to ``dtype``, if given, before they are gathered. An adapter is added
+    to a copy of its weight, since adding and then removing it in bf16 would not give the base back.
     """
     adapted = _adapted(model)
-    for name, weight in model.named_parameters():
-        if ".lora_" in name:
-            continue
-        values = whole(weight.detach())
-        layer = adapted.get(name.removesuffix(".base_layer.weight"))
-        if layer is not None:
-            down, up = (whole(part[_ADAPTER].weight.detach()).float() for part in (layer.lora_A, layer.lora_B))
-            with torch.autocast(values.device.type, enabled=False):
-                values = torch.addmm(values.float(), up, down, alpha=layer.scaling[_ADAPTER]).to(values.dtype)
+    weights = {name: weight.detach() for name, weight in model.named_parameters() if ".lora_" not in name}
+    layers = {name: adapted[owner] for name in weights if (owner := name.removesuffix(".base_layer.weight")) in adapted}
+    down_weights = (layer.lora_A[_ADAPTER].weight.detach() for layer in layers.values())
+    downs = whole_in_buckets((local(weight), weight) for weight in down_weights)
+
+    def own_rows(name: str) -> Tensor:
+        rows = local(weights[name])
+        if name in layers:
+            down, up = next(downs).float(), local(layers[name].lora_B[_ADAPTER].weight.detach())
+            with torch.autocast(down.device.type, enabled=False):
+                summed = torch.addmm(rows.to(down), up.to(down), down, alpha=layers[name].scaling[_ADAPTER])
+            rows = summed.to(rows.dtype)
+        return rows.to(dtype or rows.dtype)
+
+    merged = whole_in_buckets((own_rows(name), weight) for name, weight in weights.items())
+    for name, values in zip(weights, merged, strict=True):
         yield name.replace(".base_layer.", "."), values

@@ -3,8 +3,8 @@
 from mmrl.samplers.base import Sampler
 from mmrl.samplers.em_inf import EMInfSampler
 from mmrl.samplers.native import NativeSampler
-from mmrl.samplers.vllm_server import VLLMServerSampler
-from mmrl.samplers.vllm_shared import VLLMSampler
-from mmrl.samplers.vllm_worker import VLLMWorker
+from mmrl.samplers.vllm.server import VLLMServerSampler
+from mmrl.samplers.vllm.shared import VLLMSampler
+from mmrl.samplers.vllm.worker import VLLMWorker
 
 __all__ = ["EMInfSampler", "NativeSampler", "Sampler", "VLLMSampler", "VLLMServerSampler", "VLLMWorker"]

@@ -5,7 +5,7 @@ from typing import Literal
 from mmrl.errors import require
 from mmrl.samplers.base import Sampler
 from mmrl.samplers.native import NativeSampler
-from mmrl.samplers.vllm_shared import VLLMSampler
+from mmrl.samplers.vllm.shared import VLLMSampler
 
 ShortName = Literal["native", "vllm"]
 

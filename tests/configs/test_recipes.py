@@ -1,11 +1,16 @@
 import re
+import sys
 
 import pytest
 
 from mmrl import GRPO, PEPO
 from mmrl.cli.recipes import recipes
 from mmrl.cli.trainer import TrainerCLI
+from mmrl.samplers import NativeSampler, VLLMSampler
 from tests.helpers import read_jsonl, read_metrics, write_jsonl
+
+GPU_RECIPES = [name for name in recipes() if "quickstart" not in name]
+TOP_P = {"video-ktr": 0.95, "vppo": 0.99, "pgpo": 0.99}
 
 
 def build(name, *words):
@@ -35,6 +40,7 @@ def test_a_method_gets_its_own_defaults_wherever_it_is_named():
     ("name", "rollout", "update", "answers", "tokens", "rate"),
     [
         ("geometry3k", 512, 128, 5, (2048, 2048), 1e-6),
+        ("geometry3k-32b", 512, 128, 5, (2048, 2048), 1e-6),
         ("video-ktr", 8, 8, 8, (16384, 768), 2e-6),
         ("vppo", 384, 128, 8, (4096, 2048), 1e-6),
         ("pgpo", 384, 128, 5, (4096, 2048), 1e-6),
@@ -42,9 +48,23 @@ def test_a_method_gets_its_own_defaults_wherever_it_is_named():
 )
 def test_a_recipe_has_the_published_sizes_over_all_its_gpus(name, rollout, update, answers, tokens, rate):
     cli = build(name)
-    model, prompts = cli.model, cli.datamodule.batch_size * cli.trainer.num_devices
+    model, prompts = cli.model, cli.datamodule.batch_size * cli.trainer.num_devices * cli.trainer.num_nodes
     assert (prompts, prompts // model.minibatches, model.sampling.group_size) == (rollout, update, answers)
     assert (model.max_prompt_tokens, model.sampling.max_new_tokens, model.learning_rate) == (*tokens, rate)
+
+
+@pytest.mark.parametrize("name", GPU_RECIPES)
+def test_a_gpu_recipe_samples_with_vllm_and_its_authors_top_p(name):
+    cli = build(name)
+    assert isinstance(cli.model.sampler, VLLMSampler)
+    assert cli.model.sampler.top_p == TOP_P.get(name, 1)
+    assert cli.trainer.num_devices % cli.model.sampler.tensor_parallel_size == 0  # an engine stays within a node
+
+
+def test_a_recipe_keeps_its_top_p_when_the_native_sampler_is_chosen():
+    sampler = build("video-ktr", "--model.sampler", "native").model.sampler
+    assert isinstance(sampler, NativeSampler)
+    assert sampler.top_p == 0.95
 
 
 def test_the_sbatch_example_asks_for_the_ranks_of_its_recipe():
@@ -54,8 +74,9 @@ def test_the_sbatch_example_asks_for_the_ranks_of_its_recipe():
     assert (int(asked["nodes"]), int(asked["ntasks-per-node"])) == (trainer.num_nodes, trainer.num_devices) == (2, 8)
 
 
-@pytest.mark.parametrize("name", [name for name in recipes() if "quickstart" not in name])
-def test_a_gpu_recipe_trains_with_a_tiny_model_and_other_data(name, project, mmrl, tiny):
+@pytest.mark.parametrize("name", GPU_RECIPES)
+def test_a_gpu_recipe_trains_with_a_tiny_model_and_other_data(name, project, mmrl, tiny, monkeypatch):
+    monkeypatch.setitem(sys.modules, "vllm", None)
     records = [{**each, "problem_type": "numerical"} for each in read_jsonl(project / "data.jsonl")]
     write_jsonl(project / "typed.jsonl", records)
     words = [

@@ -3,7 +3,8 @@ import torch
 
 from mmrl import GRPO, LoRA
 from mmrl.errors import ConfigError
-from tests.helpers import fit, make_module, make_policy
+from mmrl.policy.lora import add_adapters
+from tests.helpers import fit, flat, make_module, make_policy
 
 
 @pytest.mark.parametrize("freeze_vision", [True, False])
@@ -28,6 +29,17 @@ def test_merging_leaves_the_base_weights_as_they_are(tiny):
     assert [name.rsplit(".", 2)[1] for name in changed] == ["q_proj"] * 3
     for name in changed:
         assert torch.equal(module.policy.model.get_parameter(name.replace(".weight", ".base_layer.weight")), base[name])
+
+
+def test_the_first_adapters_do_not_depend_on_the_device_that_lightning_builds_on(tiny):
+    def adapters(device, seed):
+        model = make_policy(tiny()).model
+        with torch.device(device):
+            add_adapters(model, LoRA(4), seed)
+        return flat(weight for name, weight in model.named_parameters() if ".lora_" in name)
+
+    assert torch.equal(adapters("meta", 0), adapters("cpu", 0))
+    assert not torch.equal(adapters("meta", 1), adapters("cpu", 0))
 
 
 def test_a_target_that_is_not_there_is_refused(tiny):

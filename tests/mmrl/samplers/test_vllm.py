@@ -5,22 +5,24 @@ import random
 import re
 import socket
 import sys
+import warnings
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from threading import Thread
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 from mmrl import GRPO
+from mmrl.cli.trainer import TrainerCLI
 from mmrl.errors import ConfigError, MMRLError
 from mmrl.rollouts import Sampling
-from mmrl.samplers import NativeSampler, VLLMSampler, VLLMServerSampler, vllm_server
-from mmrl.samplers.vllm_base import Reply, _check_reply, _rollouts, sending
-from mmrl.samplers.vllm_media import _pace, media_items
+from mmrl.samplers import NativeSampler, VLLMSampler, VLLMServerSampler
+from mmrl.samplers.vllm import base, server
+from mmrl.samplers.vllm.base import Reply, _check_reply, _rollouts, sending
+from mmrl.samplers.vllm.media import _pace, media_items
 from mmrl.scaling.ranks import Ranks
-from tests.helpers import ROOT, bare_prompt, clip, make_module, make_policy, picture, prepare, sample
+from tests.helpers import ROOT, bare_prompt, clip, fit, make_module, make_policy, picture, prepare, sample
 
 EXAMPLES = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/vllm.md").read_text("utf-8"), re.DOTALL)
 
@@ -28,6 +30,11 @@ EXAMPLES = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/vllm.md").read_text("u
 @pytest.fixture
 def without_vllm(monkeypatch):
     monkeypatch.setitem(sys.modules, "vllm", None)
+
+
+@pytest.fixture
+def with_vllm(monkeypatch):
+    monkeypatch.setattr(base, "find_spec", lambda name: name)
 
 
 def test_short_names_in_python(tiny):
@@ -43,14 +50,38 @@ def test_native_by_name_trains_and_its_saved_config_is_read_back(project, mmrl):
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: re.search(r"path: (\w+)", example)[1])
-def test_the_docs_configs_are_read_and_a_missing_vllm_is_named(project, mmrl, without_vllm, example):
+def test_the_docs_configs_are_read(project, example):
     (project / "example.yaml").write_text(example)
-    words = [] if "sampler:" in example else ["--model.sampler", "vllm"]
-    status, printed = mmrl("fit", "--config", "run.yaml", "--config", "example.yaml", *words)
+    cli = TrainerCLI(None, ["--config", "run.yaml", "--config", "example.yaml"])
+    built = [cli.model.sampler, cli.model.loss.correction, *cli.trainer.callbacks]
+    assert re.search(r"path: (\w+)", example)[1] in [type(each).__name__ for each in built]
+
+
+def test_a_server_cannot_be_used_without_vllm(project, mmrl, without_vllm):
+    words = ["--model.sampler", "VLLMServerSampler", "--model.sampler.url", "http://127.0.0.1:8000"]
+    status, printed = mmrl("fit", "--config", "run.yaml", *words)
     assert status == 1
     assert "vLLM is not installed. Run `pip install '.[vllm]'`" in printed
     assert "Traceback" not in printed
     assert "Loading weights" not in printed
+
+
+def test_without_vllm_the_native_sampler_answers_with_the_same_settings_and_that_is_said_once(tiny, without_vllm):
+    def run(sampler):
+        module = make_module(GRPO, tiny("llava"), sampler=sampler)  # which vLLM's samplers would refuse
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            (rollouts,) = fit(module).rollouts
+            sampler.check(module)  # as a later stage does
+        return rollouts.completion_ids.tolist(), [str(each.message) for each in caught if "vLLM" in str(each.message)]
+
+    settings = {"top_k": 40, "top_p": 0.5, "max_answers": 3}
+    sampler = VLLMSampler(tensor_parallel_size=8, **settings)
+    answers, (said,) = run(sampler)
+    assert (answers, []) == run(NativeSampler(**settings))
+    assert answers != run(NativeSampler(top_k=40))[0]
+    assert sampler._native.max_answers == 3
+    assert re.search(r"not installed.*slower.*tensor_parallel_size .* no effect.*pip install", said)
 
 
 def test_the_short_name_takes_options(project, mmrl):
@@ -63,7 +94,11 @@ def test_the_short_name_takes_options(project, mmrl):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: VLLMSampler(engine_kwargs={"tensor_parallel_size": 2}), "use VLLMServerSampler"),
+        (lambda: VLLMSampler(engine_kwargs={"tensor_parallel_size": 2}), r"set --model\.sampler\.tensor_parallel_size"),
+        (lambda: VLLMSampler(engine_kwargs={"max_num_seqs": 8}, max_answers=4), "sets max_num_seqs itself"),
+        (lambda: VLLMSampler(tensor_parallel_size=0), "tensor_parallel_size must be at least 1"),
+        (lambda: VLLMSampler(top_p=95), "top_p must be above 0 and at most 1"),
+        (lambda: VLLMServerSampler("http://localhost:8000", top_k=-1), "top_k must be 0"),
         (lambda: VLLMSampler(engine_kwargs={"logprobs_mode": "raw_logprobs"}), "sets logprobs_mode itself"),
         (lambda: VLLMServerSampler("localhost:8000"), "must look like"),
         (lambda: VLLMServerSampler("http://localhost:port"), "must look like"),
@@ -86,12 +121,12 @@ def test_bad_options(make, message):
         ("qwen2_5_vl", {"val_temperature": 0.001}, "and val_temperature is 0.001"),
     ],
 )
-def test_what_vllm_cannot_do_is_refused_at_the_start(tiny, kind, options, message):
+def test_what_vllm_cannot_do_is_refused_at_the_start(tiny, with_vllm, kind, options, message):
     with pytest.raises(ConfigError, match=message):
         VLLMSampler().check(make_module(GRPO, tiny(kind), **options))
 
 
-def test_it_does_not_answer_from_weights_that_may_be_stale():
+def test_it_does_not_answer_from_weights_that_may_be_stale(with_vllm):
     with pytest.raises(MMRLError, match=r"within `sampler\.serving"):
         VLLMSampler()(None, [bare_prompt()], Sampling(1, 1.0, 4, 0))
 
@@ -181,17 +216,16 @@ def test_answers_become_rollouts(tiny):
     assert rollouts.sampler_logp.tolist() == [[-1, -2, -3], [-4, 0, 0], [-5, -6, -7], [-8, -9, 0]]
 
 
-def test_a_rank_that_fails_still_gives_its_shards():
-    weights = iter(range(5))
-    with pytest.raises(ZeroDivisionError), sending(SimpleNamespace(named_weights=lambda: weights), Ranks()) as sent:
-        _ = 1 / next(sent)
+def test_a_rank_that_fails_still_gives_its_shards(tiny):
+    with pytest.raises(ZeroDivisionError), sending(make_policy(tiny()), Ranks(), "bfloat16") as weights:
+        _ = 1 / (next(weights)[1].dtype != torch.bfloat16)
     assert list(weights) == []
 
 
 def test_weights_are_held_a_file_at_a_time(monkeypatch):
-    monkeypatch.setattr(vllm_server, "_FILE_BYTES", 16)
+    monkeypatch.setattr(server, "_FILE_BYTES", 32)
     weights = [(name, torch.ones(size)) for name, size in {"a": 4, "b": 4, "c": 20, "d": 1}.items()]
-    assert [list(part) for part in vllm_server._in_files(weights, torch.bfloat16)] == [["a", "b"], ["c"], ["d"]]
+    assert [list(part) for part in server._in_files(weights)] == [["a", "b"], ["c"], ["d"]]
 
 
 def test_a_weights_folder_that_cannot_be_made(tmp_path):
@@ -210,10 +244,10 @@ def replying(status, body):
             self.end_headers()
             self.wfile.write(body.encode())
 
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        thread = Thread(target=server.handle_request)
+    with HTTPServer(("127.0.0.1", 0), Handler) as own:
+        thread = Thread(target=own.handle_request)
         thread.start()
-        yield f"http://127.0.0.1:{server.server_port}"
+        yield f"http://127.0.0.1:{own.server_port}"
         thread.join()
 
 

@@ -17,7 +17,8 @@ from mmrl import GRPO
 from mmrl.errors import ConfigError, MMRLError, RecordError
 from mmrl.policy.lora import LoRA
 from mmrl.rollouts import Sampling
-from mmrl.samplers import NativeSampler, VLLMSampler, VLLMServerSampler, vllm_shared
+from mmrl.samplers import NativeSampler, VLLMSampler, VLLMServerSampler
+from mmrl.samplers.vllm import base, shared
 from mmrl.scaling.ranks import Ranks
 from tests.helpers import (
     SMOLVLM2,
@@ -181,7 +182,7 @@ def test_faults_are_named_and_the_engine_recovers(machine, make_sampler):
     ]:
         policy.version += 1
         refused = pytest.raises(MMRLError, match=f"vLLM did not load the policy's weights: .*{message}")
-        with patch.object(policy, "named_weights", lambda sent=sent: iter(sent.items())), refused:
+        with patch.object(base, "merged_weights", lambda *_, sent=sent: iter(sent.items())), refused:
             answer(sampler, policy)
 
     generate = sampler._generate
@@ -227,7 +228,7 @@ def test_a_sleeping_engine_gives_the_gpu_back(machine):
 
 def test_a_server_is_sent_weights_only_when_it_lacks_them(machine):
     sampler, policy = VLLMServerSampler(machine.url("qwen2_5_vl")), load(machine, "qwen2_5_vl")
-    with patch.object(policy, "named_weights", wraps=policy.named_weights) as sent:
+    with patch.object(base, "merged_weights", wraps=base.merged_weights) as sent:
         answer(sampler, policy)
         with sampler.serving(policy, Ranks()):
             assert sent.call_count == 1
@@ -248,9 +249,9 @@ def test_a_server_with_another_size_of_the_model_is_refused(machine, tiny):
 def test_two_fsdp_ranks_from_the_command_line(machine, mode, project):
     if machine.device == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
-    shared = {"class_path": "vllm", "init_args": {"gpu_memory_utilization": 0.1, "engine_kwargs": SMALL}}
+    own = {"class_path": "vllm", "init_args": {"gpu_memory_utilization": 0.1, "engine_kwargs": SMALL}}
     sampler = (
-        shared
+        own
         if mode == "shared"
         else {"class_path": "VLLMServerSampler", "init_args": {"url": machine.url("qwen2_5_vl")}}
     )
@@ -284,13 +285,13 @@ def test_vllm_loads_an_export_and_prepares_an_image_as_the_trainer_does(machine,
     (prompt,), banned = native.prompts, dict.fromkeys(policy.vocabulary.banned_ids.tolist(), -100)
     sampler._device = policy.device
     try:
-        with patch.dict(vllm_shared._FIXED, load_format="auto"), patch("vllm.LLM.sleep"):
+        with patch.dict(shared._FIXED, load_format="auto"), patch("vllm.LLM.sleep"):
             sampler._llm = sampler._start(policy)
         request = {"prompt": prompt.text, "multi_modal_data": {"image": prompt.sample.images}}
         (output,) = sampler._llm.generate(request, SamplingParams(temperature=0, logprobs=0, logit_bias=banned))
     finally:
         sampler.close()
-    reply = vllm_shared._reply(output)
+    reply = shared._reply(output)
     assert reply.prompt_ids == prompt.ids.tolist()
     assert reply.answers[0][1][0] == pytest.approx(float(native.sampler_logp[0, 0]), abs=SMALL_GAP[machine.precision])
 

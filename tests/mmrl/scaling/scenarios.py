@@ -22,6 +22,7 @@ from mmrl.objectives import GSPO, TROLL, SENTLoss
 from mmrl.scaling.sharding import local
 from mmrl.signals import Signal
 from tests.helpers import Checksum, Recorder, clip, make_module, make_trainer, picture, sample
+from tests.mmrl.samplers.stand_in import on_a_shared_engine
 
 GLOBAL_BATCH = 4
 TIMEOUT_MINUTES = 17
@@ -146,6 +147,13 @@ VARIANTS = {
         "callbacks": lambda: [GatheredBlocks()],
         "options": {"credit": UnevenCredit(), "kl_coef": 0.1, "minibatches": 2, "micro_batch_tokens": 90},
     },
+    # The first ranks start with no prompt, and one rank alone asks again for its clips.
+    "shared engine": {
+        "cls": TGRPO,
+        "broken": (0, 1),
+        "data": {"on_bad_record": "skip"},
+        **on_a_shared_engine(length_bonus=0, lora=LoRA(3), freeze_vision=False),
+    },
     "one rank skips all": {"broken": (0, 1, 6), "data": {"on_bad_record": "skip"}},
     "stare": {"cls": VideoKTR, "callbacks": rising_stare},
     "combined": {
@@ -161,6 +169,7 @@ OTHERS = {
     "offload": {"cls": PEPO, "fsdp": {"cpu_offload": True}},
     "bad record": {"broken": (7,)},
     "bad reward": {"options": {"rewards": [FailsOnVideo()]}},
+    "bad reward, shared engine": on_a_shared_engine(rewards=[FailsOnVideo()]),
     "bad pass": {"options": {"credit": UnevenCredit(fails=True)}},
     "saves": {"cls": PEPO, "kind": "qwen3_vl", "steps": 2, "save": True},
     "saves lora": {"options": {"lora": LoRA(4)}, "save": True},

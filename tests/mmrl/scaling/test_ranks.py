@@ -43,7 +43,9 @@ def two(models, folders, one):
 @pytest.fixture(scope="module")
 def two_nodes(models, folders, two):
     shutil.copytree(folders[2] / "saves.ckpt", folders[4] / "given.ckpt")
-    return run_scenarios([*METHODS, "trained tower", "over all nodes", "resumes"], 2, 2, models, folders[4])
+    return run_scenarios(
+        [*METHODS, "trained tower", "over all nodes", "shared engine", "resumes"], 2, 2, models, folders[4]
+    )
 
 
 def assert_same_run(results, expected, steps=slice(None)):
@@ -66,7 +68,7 @@ def test_two_ranks_give_the_weights_and_metrics_of_one(name, one, two, tiny):
     assert "val/pass@1" in one(name)["metrics"][-1]
 
 
-@pytest.mark.parametrize("name", [*METHODS, "trained tower", "over all nodes"])
+@pytest.mark.parametrize("name", [*METHODS, "trained tower", "over all nodes", "shared engine"])
 def test_so_do_two_nodes_of_two_ranks(name, one, two_nodes):
     assert_same_run(two_nodes[name], one(name))
 
@@ -107,7 +109,10 @@ def test_reference_old_policy_and_signal_passes_hold_one_whole_block(two):
 
 @pytest.mark.parametrize(
     ("name", "cause"),
-    [("bad record", "'Broken 7.'"), ("bad reward", "ZeroDivisionError"), ("bad pass", "ZeroDivisionError")],
+    [
+        ("bad record", "'Broken 7.'"),
+        *[(name, "ZeroDivisionError") for name in ("bad reward", "bad reward, shared engine", "bad pass")],
+    ],
 )
 def test_a_fault_on_one_rank_stops_both_with_its_cause(name, cause, two):
     first, second = (found["error"] for found in two[name])

@@ -15,12 +15,13 @@ from torch.nn.utils.rnn import pad_sequence
 
 from mmrl.errors import MMRLError, RecordError, require
 from mmrl.policy.adapters import ADAPTERS, FamilyAdapter, Qwen3Adapter, SmolVLMAdapter
+from mmrl.policy.lora import merged_weights
 from mmrl.policy.policy import Policy
 from mmrl.policy.vocabulary import control_tokens
 from mmrl.prompt import Prompt
 from mmrl.rollouts import Rollouts, Sampling
 from mmrl.samplers.base import Sampler
-from mmrl.samplers.vllm_media import Item, media_items
+from mmrl.samplers.vllm.media import Item, media_items
 from mmrl.scaling.ranks import Ranks
 from mmrl.seeds import derive_seed
 
@@ -33,7 +34,7 @@ _LOWEST_BIAS = -100.0
 _MOST_BIASED_IDS = 1024
 _NO_LOGP = -9999.0  # what its server sends for one that is not finite
 
-_INSTALL = "`pip install '.[vllm]'` in mmrl's folder"
+INSTALL = "`pip install '.[vllm]'` in mmrl's folder"
 _USE_NATIVE = "or set --model.sampler native"
 
 
@@ -58,6 +59,12 @@ class VLLMBase(Sampler):
     """Turns prompts into requests, and replies into rollouts. A subclass carries them to an engine and back."""
 
     _engine: dict[str, Any] | None = None  # what the worker says of itself, while it is serving
+
+    def __init__(self, top_k: int, top_p: float) -> None:
+        require(top_k >= 0, f"top_k must be 0 (off) or more, got {top_k}.")
+        require(0 < top_p <= 1, f"top_p must be above 0 and at most 1 (off), got {top_p}.")
+        self.top_k = top_k
+        self.top_p = top_p
 
     @abstractmethod
     def _generate(self, requests: Iterator[Request]) -> list[Reply]:
@@ -96,10 +103,7 @@ class VLLMBase(Sampler):
             f"This model has {banned} ids that must never be sampled, and a vLLM request can ban {_MOST_BIASED_IDS}. "
             f"Resize its embeddings to its tokenizer, {_USE_NATIVE}.",
         )
-        require(
-            find_spec("vllm") is not None,
-            f"vLLM is not installed. Run {_INSTALL}, {_USE_NATIVE}.",
-        )
+        require(is_installed(), f"vLLM is not installed. Run {INSTALL}, {_USE_NATIVE}.")
 
     def __call__(
         self, policy: Policy, prompts: Sequence[Prompt], sampling: Sampling, signals: Collection[str] = ()
@@ -117,7 +121,12 @@ class VLLMBase(Sampler):
                     f"not fit vLLM's max_model_len of {self._engine['max_model_len']}. Raise that or vLLM's memory, "
                     "or set --model.max_prompt_tokens."
                 )
-        settings = _settings(policy, sampling)
+        require(
+            (self.top_k, self.top_p) == (0, 1) or bool(self._engine.get("logp_before_truncation")),
+            "This vLLM gives log-probabilities from after top_k and top_p, which do not compare with the trainer's. "
+            f"Use the release that mmrl's vllm extra installs, with this release of mmrl beside it, {_USE_NATIVE}.",
+        )
+        settings = _settings(policy, sampling) | {"top_k": self.top_k, "top_p": self.top_p}
         # vLLM adds each answer's number to the seed, which must still fit 63 bits.
         seeds = [derive_seed(sampling.seed, prompt.seed) >> 1 for prompt in prompts]
         replies = self._generate(
@@ -130,10 +139,15 @@ class VLLMBase(Sampler):
         return _rollouts(policy, prompts, sampling, [each for reply in replies for each in reply.answers * copies])
 
 
+def is_installed() -> bool:
+    """Whether this process can import vLLM."""
+    return find_spec("vllm") is not None
+
+
 @contextmanager
-def sending(policy: Policy, ranks: Ranks) -> Iterator[Iterator[tuple[str, Tensor]]]:
-    """The weights, of which a rank may take as many as it likes. If one rank fails, all do."""
-    weights = policy.named_weights()
+def sending(policy: Policy, ranks: Ranks, dtype: str) -> Iterator[Iterator[tuple[str, Tensor]]]:
+    """The weights in the engine's type, of which a rank may take as many as it likes. If one rank fails, all do."""
+    weights = merged_weights(policy.model, getattr(torch, dtype))
     with ranks.together():
         try:
             yield weights
@@ -149,12 +163,10 @@ def check_loaded(results: Sequence[dict[str, Any]]) -> None:
 
 
 def _settings(policy: Policy, sampling: Sampling) -> dict[str, Any]:
-    """Every field that shapes the distribution, so that no default of the checkpoint's or the server's applies."""
+    """With top-k and top-p, all that shapes the distribution, so that no default of the model or server applies."""
     return {
         "n": sampling.group_size if sampling.temperature else 1,  # vLLM gives one greedy answer only
         "temperature": sampling.temperature,
-        "top_k": 0,
-        "top_p": 1.0,
         "min_p": 0.0,
         "repetition_penalty": 1.0,
         "presence_penalty": 0.0,

@@ -15,16 +15,15 @@ from urllib.request import urlopen
 from uuid import uuid4
 from weakref import WeakKeyDictionary
 
-import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
 from mmrl.errors import MMRLError, brief, require
 from mmrl.policy.policy import Policy
-from mmrl.samplers.vllm_base import Reply, Request, VLLMBase, check_loaded, sending
-from mmrl.samplers.vllm_media import by_modality
-from mmrl.samplers.vllm_worker import model_kind
+from mmrl.samplers.vllm.base import Reply, Request, VLLMBase, check_loaded, sending
+from mmrl.samplers.vllm.media import by_modality
+from mmrl.samplers.vllm.worker import model_kind
 from mmrl.scaling.ranks import Ranks
 
 if TYPE_CHECKING:
@@ -46,9 +45,14 @@ class VLLMServerSampler(VLLMBase):
         url: The server's address, such as http://node7:8000. It must serve this run alone.
         weights_dir: A folder that rank 0 and the server see at the same path. Default: the system's temporary folder.
         timeout: The seconds to wait for one prompt's answers, or for the weights to load.
+        top_k: Sample from this many of the likeliest tokens. 0 is off.
+        top_p: Sample from the fewest likeliest tokens that hold this much probability. 1 is off.
     """
 
-    def __init__(self, url: str, weights_dir: str | None = None, timeout: float = 1800.0) -> None:
+    def __init__(
+        self, url: str, weights_dir: str | None = None, timeout: float = 1800.0, top_k: int = 0, top_p: float = 1.0
+    ) -> None:
+        super().__init__(top_k, top_p)
         try:
             parts = urlsplit(url)
             usable = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
@@ -98,18 +102,18 @@ class VLLMServerSampler(VLLMBase):
         with ranks.together():
             engine = ranks.gather(self._describe(policy.adapter.config) if ranks.rank == 0 else {})[0]
         if engine["stamp"] != stamp:
-            with sending(policy, ranks) as weights:
+            with sending(policy, ranks, engine["dtype"]) as weights:
                 if ranks.rank == 0:
-                    self._send(weights, getattr(torch, engine["dtype"]), stamp)
+                    self._send(weights, stamp)
         self._engine = engine | {"stamp": stamp}
         try:
             yield
         finally:
             self._engine = None
 
-    def _send(self, weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype, stamp: str) -> None:
+    def _send(self, weights: Iterable[tuple[str, Tensor]], stamp: str) -> None:
         with self._folder() as folder:
-            for number, part in enumerate(_in_files(weights, dtype)):
+            for number, part in enumerate(_in_files(weights)):
                 save_file(part, Path(folder) / f"{number:05}.safetensors")
             check_loaded(self._call("mmrl_load", folder, stamp))
         self._post("/reset_mm_cache")
@@ -169,10 +173,10 @@ class VLLMServerSampler(VLLMBase):
             ) from error
 
 
-def _in_files(weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype) -> Iterator[dict[str, Tensor]]:
+def _in_files(weights: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
     part: dict[str, Tensor] = {}
     for name, values in weights:
-        part[name] = values.to("cpu", dtype).contiguous()
+        part[name] = values.cpu().contiguous()
         if sum(each.nbytes for each in part.values()) >= _FILE_BYTES:
             yield part
             part = {}

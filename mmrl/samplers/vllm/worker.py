@@ -33,12 +33,14 @@ class VLLMWorker:
             "logprobs_mode": config.logprobs_mode,
             "normalises": bool(config.multimodal_config and config.multimodal_config.mm_device_do_normalize),
             "quantization": config.quantization,
+            "logp_before_truncation": hasattr(self.model_runner.sampler, "_sample_random"),
             "stamp": self._mmrl_stamp,
         }
 
     def mmrl_load(self: Any, weights: Iterable[tuple[str, Tensor]] | str, stamp: str) -> dict[str, Any]:
         """Replace all the weights, from pairs or from a folder of safetensors files. Gives the ``fault``, if any."""
         self._mmrl_stamp = None
+        _keep_logp_before_truncation(self.model_runner.sampler)
         fault = _reload(self, weights)
         if fault is None:
             self._mmrl_stamp = stamp
@@ -51,6 +53,25 @@ def model_kind(config: Any) -> str:
     """Tells apart the sizes of one family. A load that fails on a tensor's shape leaves an engine unusable."""
     text = config.get_text_config()
     return f"{config.model_type} model of {text.num_hidden_layers} layers and width {text.hidden_size}"
+
+
+def _keep_logp_before_truncation(sampler: Any) -> None:
+    """Have vLLM's sampler report log-probabilities from after the bans and the temperature, but before top-k and top-p.
+
+    It has no such mode. Those from after top-p are up to -log(top_p) too high, which would pass for a sampler gap and
+    shift each importance weight. A batch that truncates nothing is sampled as before.
+    """
+    draw = getattr(type(sampler), "_sample_random", None)
+    if draw is None:
+        return
+
+    def drawing(
+        logits: Tensor, slots: Any, host_slots: Any, positions: Any, top_k: Any, top_p: Any, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        copy = logits if top_k is None and top_p is None else logits.clone()  # it truncates in place
+        return draw(sampler, copy, slots, host_slots, positions, top_k, top_p, *args, **kwargs)[0], logits
+
+    sampler._sample_random = drawing
 
 
 def _reload(worker: Any, weights: Iterable[tuple[str, Tensor]] | str) -> str | None:
