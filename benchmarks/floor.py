@@ -36,20 +36,25 @@ class Sizes:
     key: int
     bytes_each: int
 
-    def floor(self, answers: int, tokens: int, flops_a_second: float, bytes_a_second: float) -> dict[str, float]:
+    def floor(
+        self, answers: int, tokens: int, flops_a_second: float, bytes_a_second: float, prompts: int = 1
+    ) -> dict[str, float]:
         """Seconds for sampling, the tower included, and for the update."""
         prefill = 2 * self.blocks * self.prompt + 4 * self.query * self.prompt * (self.prompt + 1) / 2
         # An answer's first token is predicted by the prompt, and its last is never fed.
         steps = [
             answers * (2 * (self.blocks + self.head) + 4 * self.query * (self.prompt + fed)) for fed in range(1, tokens)
         ]
-        reads = [self.blocks + self.head + 2 * self.key * (self.prompt + answers * fed) for fed in range(1, tokens)]
+        cached = [2 * self.key * (self.prompt + answers * fed) for fed in range(1, tokens)]
         decoding = sum(
-            max(flops / flops_a_second, self.bytes_each * read / bytes_a_second)
-            for flops, read in zip(steps, reads, strict=True)
+            max(
+                prompts * flops / flops_a_second,
+                self.bytes_each * (self.blocks + self.head + prompts * read) / bytes_a_second,
+            )
+            for flops, read in zip(steps, cached, strict=True)
         )
-        forward = prefill + 2 * self.head + sum(steps)
-        sample = (self.tower_flops + prefill + 2 * self.head) / flops_a_second + decoding
+        forward = prompts * (prefill + 2 * self.head + sum(steps))
+        sample = prompts * (self.tower_flops + prefill + 2 * self.head) / flops_a_second + decoding
         return {"time/sample": sample, "time/update": 3 * forward / flops_a_second}
 
 

@@ -2,8 +2,8 @@
 
     python benchmarks/step_time.py [--workloads image video long] [--model NAME] [--device cuda] [--dtype bfloat16]
 
-Each trainer has a process of its own, so that its peak memory is its own, and only one works at a time. They take
-their steps in turn, so that a machine whose speed drifts treats them alike.
+Each trainer has a process of its own, so that its peak memory is its own, and only one works at a time. On a CPU they
+take their steps in turn, so that a machine whose speed drifts treats them alike. Each has a GPU's memory to itself.
 """
 
 import argparse
@@ -21,7 +21,6 @@ from workloads import MODEL, WORKLOADS, Workload
 BESIDE = {
     "image": {"PEPO": ("PEPO", {})},
     "video": {"VideoKTR": ("VideoKTR", {}), "GRPO, 16 answers": ("GRPO", {"answers": 16})},
-    "long": {},
 }
 TEN_TIMES = {"image": "answer_tokens", "video": "frames"}
 # What must be the same for TRL and mmrl, or the times say nothing.
@@ -33,6 +32,8 @@ Reports = dict[str, list[dict]]
 
 def take_turns(jobs: dict[str, tuple[str, Workload]], timed: int) -> Reports:
     """Start the trainers, and have each take one step in turn. Returns what each reported of each step."""
+    if len(jobs) > 1 and any(workload.device == "cuda" for _, workload in jobs.values()):
+        return {name: take_turns({name: job}, timed)[name] for name, job in jobs.items()}
     names, workers = list(jobs), {}
     reports: Reports = {name: [] for name in names}
     try:
@@ -61,7 +62,8 @@ def measure(name: str, workload: Workload, options: argparse.Namespace) -> list[
     """GRPO takes turns with TRL, and then with mmrl's other methods. All together would not fit in memory."""
     grpo = {"GRPO": ("GRPO", workload)}
     yardsticks = {label: (label, workload) for label in ("TRL", "floor") if label not in options.without}
-    beside = {label: (method, replace(workload, **changes)) for label, (method, changes) in BESIDE[name].items()}
+    others = {} if "others" in options.without else BESIDE.get(name, {})
+    beside = {label: (method, replace(workload, **changes)) for label, (method, changes) in others.items()}
     if "TRL" in yardsticks:
         rounds = [take_turns(yardsticks | grpo, options.trl_steps or options.steps)]
         for key in SAME:
@@ -77,7 +79,7 @@ def measure(name: str, workload: Workload, options: argparse.Namespace) -> list[
     return rounds
 
 
-def print_table(name: str, rounds: list[Reports]) -> None:
+def print_table(name: str, rounds: list[Reports], prompts: int) -> None:
     def spread(values: list[float], digits: int) -> str:
         return f"{median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
@@ -85,20 +87,24 @@ def print_table(name: str, rounds: list[Reports]) -> None:
     if floor := rounds[0].get("floor"):
         flops, bandwidth = (median(step[key] for step in floor) / 1e9 for key in ("flops", "bandwidth"))
         print(f"The floor is at {flops:.0f} GFLOP/s and {bandwidth:.0f} GB/s.")
-    print("\n| Trainer | Tokens, P + GT | Seconds a step | Against mmrl GRPO | Sample + signals + update | Peak GiB |")
-    print("|---|---|---|---|---|---|")
+    print("\n| Trainer | Tokens, P + GT | Seconds a step | Against mmrl GRPO | Sample + signals + update ", end="")
+    print("| Answer tokens a second | Share of peak FLOPs | Peak GiB |\n" + "|---" * 8 + "|")
     for reports in rounds:
         base = [step["seconds"] for step in reports.get("GRPO", [])]
         for label, steps in reports.items():
             times, last = [step["seconds"] for step in steps], steps[-1]
             ratios = [own / other for own, other in zip(times, base, strict=False)]
             phases = [f"{median(step.get(key, 0) for step in steps):.2f}" for key in PHASES if PHASES[0] in last]
+            # The work that the step needs, and not what a trainer repeats. It is known for GRPO on this workload.
+            share = floor[0]["work"] / median(times) / (1e9 * flops) if floor and label in ("TRL", "GRPO") else None
             cells = [
                 label if label in ("TRL", "floor") else f"mmrl {label}",
-                f"{last['prompt_tokens']} + {last['answer_tokens']}" if "prompt_tokens" in last else "",
-                spread(times, 1 if median(times) >= 1 else 3),
+                f"{prompts * last['prompt_tokens']} + {last['answer_tokens']}" if "prompt_tokens" in last else "",
+                spread(times, 1 if median(times) >= 5 else 3),
                 "1" if label == "GRPO" else spread(ratios, 2) if ratios else "",
                 " + ".join(phases),
+                f"{last['answer_tokens'] / median(times):.0f}" if "answer_tokens" in last else "",
+                f"{share:.1%}" if share else "",
                 f"{last['peak_gib']:.2f}" if "peak_gib" in last else "",
             ]
             print(f"| {' | '.join(cells)} |", flush=True)
@@ -106,7 +112,7 @@ def print_table(name: str, rounds: list[Reports]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["image", "video", "long"])
     parser.add_argument("--model", default=MODEL, help="a Hugging Face Hub id, or a folder")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
@@ -115,6 +121,7 @@ def main() -> None:
     parser.add_argument("--ten-times", action="store_true", help="also a step at ten times the answer length or frames")
     parser.add_argument("--without-trl", dest="without", action="append_const", const="TRL", default=[])
     parser.add_argument("--without-floor", dest="without", action="append_const", const="floor")
+    parser.add_argument("--without-other-methods", dest="without", action="append_const", const="others")
     parser.add_argument("--json", type=Path, help="also write every step's figures here")
     options = parser.parse_args()
 
@@ -124,7 +131,7 @@ def main() -> None:
     for name in options.workloads:
         workload = replace(WORKLOADS[name], model=options.model, device=options.device, dtype=options.dtype)
         found[name] = measure(name, workload, options)
-        print_table(name, found[name])
+        print_table(name, found[name], workload.prompts)
         if options.json:
             options.json.write_text(json.dumps(found, indent=1))
 

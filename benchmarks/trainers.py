@@ -1,6 +1,7 @@
 """One trainer's side of step_time.py. It reports each step as a line of JSON, and waits for a line before the next."""
 
 import json
+import math
 import os
 import resource
 import sys
@@ -66,7 +67,7 @@ def run_trl(workload: Workload, steps: int, clock: Clock) -> None:
     class Report(TrainerCallback):
         def on_step_end(self, args, state, control, **_):
             tokens, seen["tokens"] = state.num_input_tokens_seen - seen["tokens"], state.num_input_tokens_seen
-            prompt_tokens = (tokens - seen["answer_tokens"]) // workload.answers
+            prompt_tokens = (tokens - seen["answer_tokens"]) // (workload.answers * workload.prompts)
             clock.report(model, prompt_tokens, seen["vision_tokens"], seen["answer_tokens"])
 
     def count_vision_tokens(_: torch.nn.Module, inputs: tuple) -> None:
@@ -76,11 +77,13 @@ def run_trl(workload: Workload, steps: int, clock: Clock) -> None:
     model.get_input_embeddings().register_forward_pre_hook(count_vision_tokens)
 
     prompt = [{"role": "user", "content": QUESTION}]
-    records = Dataset.from_list([{"prompt": prompt, "images": workload.pictures(step)} for step in range(steps)])
+    pictures = map(workload.pictures, range(steps * workload.prompts))
+    records = Dataset.from_list([{"prompt": prompt, "images": images} for images in pictures])
     config = GRPOConfig(
         output_dir=tempfile.gettempdir(),
         max_steps=steps,
         per_device_train_batch_size=workload.answers,
+        gradient_accumulation_steps=workload.prompts,  # it still samples all of a step's answers together
         num_generations=workload.answers,
         max_completion_length=workload.answer_tokens,
         generation_kwargs={
@@ -111,7 +114,7 @@ def run_mmrl(method: str, workload: Workload, steps: int, clock: Clock) -> None:
         def on_train_batch_end(self, trainer, module, outputs, *_):
             rollouts = outputs["rollouts"]
             phases = {name: float(value) for name, value in trainer.callback_metrics.items() if "time/" in name}
-            (prompt,) = rollouts.prompts
+            prompt = rollouts.prompts[0]
             clock.report(module, len(prompt), int(prompt.vision_mask.sum()), int(rollouts.lengths.sum()), **phases)
 
     module = getattr(mmrl, method)(
@@ -135,7 +138,8 @@ def run_mmrl(method: str, workload: Workload, steps: int, clock: Clock) -> None:
         max_steps=steps, accelerator=workload.device, devices=1, precision=precision, callbacks=[Report()], **quiet
     )
     # No loader workers, as for TRL: they would prepare media while the clock is stopped.
-    trainer.fit(module, VideoDataModule([workload.sample(step) for step in range(steps)], batch_size=1, num_workers=0))
+    samples = [workload.sample(prompt) for prompt in range(steps * workload.prompts)]
+    trainer.fit(module, VideoDataModule(samples, batch_size=workload.prompts, num_workers=0))
 
 
 def run_floor(workload: Workload, steps: int, clock: Clock) -> None:
@@ -144,8 +148,9 @@ def run_floor(workload: Workload, steps: int, clock: Clock) -> None:
     sizes = sizes_of(workload)
     for _ in range(steps):
         flops, bandwidth = rates(workload)
-        phases = sizes.floor(workload.answers, workload.answer_tokens, flops, bandwidth)
-        clock.send({"seconds": sum(phases.values()), **phases, "flops": flops, "bandwidth": bandwidth})
+        phases = sizes.floor(workload.answers, workload.answer_tokens, flops, bandwidth, workload.prompts)
+        work = sum(sizes.floor(workload.answers, workload.answer_tokens, 1, math.inf, workload.prompts).values())
+        clock.send({"seconds": sum(phases.values()), **phases, "flops": flops, "bandwidth": bandwidth, "work": work})
 
 
 if __name__ == "__main__":

@@ -17,12 +17,13 @@ LEARNING_RATE = 1e-6
 
 @dataclass
 class Workload:
-    """One prompt and its answers in each step.
+    """The prompts and answers of each step.
 
     Attributes:
         frames: Pictures in the prompt. TRL, which has no video, gets several as so many images.
         answer_tokens: Every answer is forced to this length.
         answers: To each prompt.
+        prompts: In each step.
         model: A Hugging Face Hub id, or a folder.
         device: cpu or cuda.
         dtype: Of the weights and the arithmetic.
@@ -31,6 +32,7 @@ class Workload:
     frames: int
     answer_tokens: int
     answers: int = 8
+    prompts: int = 1
     model: str = MODEL
     device: str = "cpu"
     dtype: str = "float32"
@@ -45,17 +47,17 @@ class Workload:
     def processor(self) -> dict[str, Any]:
         return {"do_image_splitting": False, "size": {"longest_edge": SIDE}} if self.is_smolvlm else {}
 
-    def pictures(self, step: int) -> list[Image.Image]:
-        """Noise that no other step has seen, so that no cache can help."""
-        noise = np.random.default_rng(step).integers(0, 256, (self.frames, SIDE, SIDE, 3), dtype=np.uint8)
+    def pictures(self, prompt: int) -> list[Image.Image]:
+        """Noise that no other prompt has, so that no cache can help."""
+        noise = np.random.default_rng(prompt).integers(0, 256, (self.frames, SIDE, SIDE, 3), dtype=np.uint8)
         return [Image.fromarray(frame) for frame in noise]
 
-    def sample(self, step: int) -> Any:
+    def sample(self, prompt: int) -> Any:
         """For mmrl. Frames are a clip only for SmolVLM: Qwen would merge them in pairs, and do less work than TRL."""
         from mmrl import Sample
         from mmrl.clip import Clip
 
-        pictures, as_clip = self.pictures(step), self.frames > 1 and self.is_smolvlm
+        pictures, as_clip = self.pictures(prompt), self.frames > 1 and self.is_smolvlm
         marks = [{"type": "video"}] if as_clip else [{"type": "image"}] * self.frames
         chat = [{"role": "user", "content": [*marks, {"type": "text", "text": QUESTION}]}]
         if as_clip:
@@ -63,7 +65,12 @@ class Workload:
         return Sample(chat, pictures)
 
 
-WORKLOADS = {"image": Workload(1, 32), "video": Workload(4, 32), "long": Workload(1, 256)}
+WORKLOADS = {
+    "image": Workload(1, 32),
+    "video": Workload(4, 32),
+    "long": Workload(1, 256),
+    "batch": Workload(1, 256, prompts=8),
+}
 
 
 def random_reward(completions: list, **_: object) -> list[float]:
