@@ -64,19 +64,19 @@ def model(tiny, tmp_path_factory):
 class Bench:
     """Answers of a real model, with real signals, and the gradient that any parts give to their log-probabilities."""
 
-    def __init__(self, model):
-        self.policy = make_policy(model)
+    def __init__(self, model, device="cpu"):
+        self.policy = make_policy(model).to(device)
         sampling = Sampling(4, 0.6, 8)
         self.drawn = NativeSampler()(self.policy, prepare(self.policy, talker.samples()), sampling)
         self.answers = cache(self._answers)
 
     def _answers(self, kind, layout):
         """Each layout has its own copy, in which its signals gather."""
-        lengths = {"one token": torch.ones(12), "empty": torch.zeros(12)}.get(kind, self.drawn.lengths.clone())
+        lengths = self.drawn.lengths.clamp(max={"one token": 1, "empty": 0}.get(kind, 8))
         if kind in ("mixed", "tied"):
-            lengths[[1, 5, 6]] = torch.tensor([0, 1, 0])
+            lengths[[1, 5, 6]] = lengths.new_tensor([0, 1, 0])
         extra = 5 * (layout == "padded")
-        mask = torch.arange(max(int(lengths.max()), 1) + extra) < lengths[:, None]
+        mask = torch.arange(max(int(lengths.max()), 1) + extra).to(lengths.device) < lengths[:, None]
         ids = pad(self.drawn.completion_ids, (0, mask.shape[1] - 8)).where(mask, 40 if extra else 0)
         tokenizer = self.policy.adapter.tokenizer
         rollouts = Rollouts(
@@ -146,7 +146,8 @@ class Bench:
 
 def wobble(mask, size, pace):
     """Noise that does not depend on the padding."""
-    return size * (pace * torch.arange(mask.shape[1]) + 1.7 * torch.arange(len(mask))[:, None]).sin() * mask
+    phase = pace * torch.arange(mask.shape[1]) + 1.7 * torch.arange(len(mask))[:, None]
+    return size * phase.sin().to(mask.device) * mask
 
 
 @pytest.fixture(scope="module")
