@@ -2,9 +2,13 @@
 
 import gc
 import math
+import shutil
+import warnings
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 from multiprocessing import get_context
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -25,17 +29,32 @@ from mmrl.callbacks import (
 )
 from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.data import DataLoader
-from transformers import BertConfig, BertModel
+from transformers import AutoConfig, AutoModelForImageTextToText, BertConfig, BertModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from mmrl import advantages, credit, modules, objectives
 from mmrl.policy.lora import LoRA
+from mmrl.policy.policy import SIMILARITY
+from mmrl.policy.speedups.kernels import Speedups
 from mmrl.rewards import EmbeddingSimilarity
+from mmrl.rollouts import Sampling
 from mmrl.samplers import EMInfSampler, NativeSampler
 from tests import second_device
-from tests.helpers import Recorder, flat, make_module, make_trainer, relative_error
+from tests.helpers import (
+    Recorder,
+    flat,
+    make_module,
+    make_policy,
+    make_trainer,
+    prepare,
+    random_answers,
+    relative_error,
+    video_samples,
+)
 from tests.mmrl import talker
 from tests.mmrl.test_every_method import OBJECTIVES, OTHERS, RULES, Bench, name_of
-from tests.tiny import byte_tokenizer
+from tests.second_device_attention import KERNELS, efficient_forward
+from tests.tiny import FAMILIES, byte_tokenizer
 
 SECOND = f"{second_device.NAME}:0"
 aten = torch.ops.aten
@@ -43,6 +62,7 @@ aten = torch.ops.aten
 
 def start():
     second_device.install()
+    warnings.filterwarnings("error", "The speed-up")  # a fallback would hide a fault of the GPU's path
     gc.freeze()
 
 
@@ -142,11 +162,11 @@ def waits(device, line):
             return counts.waits.total()
         torch.cuda.set_sync_debug_mode("warn")
         try:
-            with pytest.warns(UserWarning, match="called a synchronizing") as warnings:
+            with pytest.warns(UserWarning, match="called a synchronizing") as caught:
                 execute(device, line)
         finally:
             torch.cuda.set_sync_debug_mode("default")
-        return sum("called a synchronizing" in str(each.message) for each in warnings)
+        return sum("called a synchronizing" in str(each.message) for each in caught)
 
     return count(line) - count("")
 
@@ -381,3 +401,126 @@ def test_em_inf_and_a_reward_model_score_as_on_the_cpu(second, talkers, tmp_path
     expected = evaluate("cpu", talkers(), str(tmp_path))
     assert 0 < expected["test/reward"] < 1
     assert second(evaluate, talkers(), str(tmp_path)) == pytest.approx(expected, abs=1e-4)
+
+
+# The paths that only a GPU takes
+
+FLASH, EFFICIENT, SDPA = "_flash_attention_forward", "_efficient_attention_forward", "_safe_softmax"
+
+
+@pytest.fixture(scope="module")
+def for_flash(tiny, tmp_path_factory):
+    """Gives a tiny model with heads of 8. The usual ones, of 12, are not of a size that flash attention takes."""
+
+    @cache
+    def save(kind="qwen2_5_vl"):
+        folder = shutil.copytree(tiny(kind), tmp_path_factory.mktemp("flash"), dirs_exist_ok=True)
+        config = AutoConfig.from_pretrained(folder)
+        config.text_config.update({"num_attention_heads": 6, "head_dim": 8})
+        if "mrope_section" in config.text_config.rope_parameters:
+            config.text_config.rope_parameters["mrope_section"] = [2, 1, 1]
+        torch.manual_seed(0)
+        AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+        return str(folder)
+
+    return save
+
+
+def attention_calls(counts):
+    return {kernel: counts.calls[kernel] for kernel in (FLASH, EFFICIENT, SDPA) if counts.calls[kernel]}
+
+
+def score(policy, samples):
+    """The gradient of answers to each sample."""
+    rollouts = random_answers(prepare(policy, samples), [[3, 1, 5]] * len(samples))
+    logp = policy.score(rollouts.to(policy.device)).logp
+    return flat(torch.autograd.grad(logp.sum(), list(policy.parameters()))).cpu()
+
+
+def calls_by_layer(device, model):
+    """Under bf16 autocast: the gradient, and the attention calls of each language layer and each tower layer."""
+    policy = make_policy(model, freeze_vision=False).to(device)
+    language, tower, before = [], [], Counter()
+
+    def record(layer, *_):
+        calls = Counter(attention_calls(counts)) - before
+        (language if layer in policy.model.get_decoder().layers else tower).append(dict(calls))
+
+    def mark(*_):
+        before.clear()
+        before.update(attention_calls(counts))
+
+    for layer in policy.modules():
+        if isinstance(layer, GradientCheckpointingLayer):
+            layer.register_forward_pre_hook(mark)
+            layer.register_forward_hook(record)
+    with torch.autocast(second_device.NAME, torch.bfloat16), second_device.counting() as counts:
+        return score(policy, video_samples()), language, tower
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_each_layer_makes_one_attention_call_for_all_prompts_and_windows(second, for_flash, kind):
+    model = for_flash(kind)
+    gradient, language, tower = second(calls_by_layer, model)
+    assert language == [{FLASH: 1}] * 3
+    assert tower == [{SDPA if kind == "smolvlm" else FLASH: 1}] * 2  # its tiles are a batch
+    assert relative_error(gradient, score(make_policy(model, freeze_vision=False), video_samples())) < 0.1
+
+
+def train_in_bf16(device, model, precision):
+    recorder = Recorder()
+    with second_device.counting() as counts:
+        trainer = trainer_on(device, precision, max_steps=1, callbacks=[recorder])
+        trainer.fit(module_for(modules.PEPO, model, kl_coef=0.1, gradient_checkpointing=True), batch())
+    return counts.calls, recorder.metrics[0]
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
+def test_a_run_in_bf16_samples_and_learns_by_flash_attention_alone(second, for_flash, precision):
+    calls, metrics = second(train_in_bf16, for_flash(), precision)
+    assert min(calls[name] for name in (FLASH, "_flash_attention_backward", "decode_attention")) > 3
+    assert calls[EFFICIENT] == calls[SDPA] == 0
+    assert metrics["train/grad_norm"] > 0
+    assert metrics["train/sampler_gap"] < 0.05
+
+
+def decode(device, model):
+    """Answers that end at different times, and how much more often the host waits for them than for one token."""
+    policy = make_policy(model, feature_cache_gb=0).to(device)
+    prompts, waited = prepare(policy, talker.samples()), []
+    for tokens in (1, 1, 33):  # the first call also checks the kernels, and runs the tower
+        with second_device.counting() as counts:
+            rollouts = NativeSampler()(policy, prompts, Sampling(4, 1.0, tokens), [SIMILARITY])
+        waited.append(counts.waits.total())
+    found = {"ids": rollouts.completion_ids, "lengths": rollouts.lengths, **rollouts.signals}
+    return {name: values.cpu() for name, values in found.items()}, waited[2] - waited[1], attention_calls(counts)
+
+
+def test_decoding_waits_once_in_16_tokens_and_gives_the_cpus_answers(second, talkers):
+    found, waited, calls = second(decode, talkers())
+    torch.testing.assert_close(found, decode("cpu", talkers())[0], atol=1e-4, rtol=0)
+    assert found["lengths"].max() > 16
+    assert found["lengths"].median() < 16  # so rows were dropped on the way
+    assert waited <= 33 // 16
+    assert calls.keys() == {EFFICIENT}
+    assert calls[EFFICIENT] <= 3 * (1 + 2 * 33)  # each layer has one for the prompts, and two for each token
+
+
+def ignoring_the_mask(*arguments, **options):
+    return efficient_forward(*arguments[:9], 0, *arguments[10:], **options)
+
+
+def with_a_wrong_kernel(device, model, switched_on):
+    policy = make_policy(model, freeze_vision=False, speedups=Speedups(varlen_attention=switched_on)).to(device)
+    wrong = patch.dict(KERNELS, {aten._efficient_attention_forward: ignoring_the_mask})
+    with wrong, warnings.catch_warnings(record=True, action="always") as caught:
+        drawn = NativeSampler()(policy, prepare(policy, talker.samples()), Sampling(2, 1.0, 3)).sampler_logp.cpu()
+        gradient = score(policy, talker.samples())
+    return flat([drawn, gradient]), [str(each.message) for each in caught if "speed-up" in str(each.message)]
+
+
+@pytest.mark.parametrize("switched_on", [True, False])
+def test_a_wrong_kernel_is_left_with_one_warning_or_can_be_switched_off(second, tiny, switched_on):
+    found, told = second(with_a_wrong_kernel, tiny(), switched_on)
+    assert ["varlen_attention differs from the plain path" in line for line in told] == [True] * switched_on
+    assert relative_error(found, with_a_wrong_kernel("cpu", tiny(), False)[0]) < 1e-4

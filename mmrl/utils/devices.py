@@ -40,4 +40,4 @@ def free_memory(device: torch.device) -> int | None:
 
 def upload(values: Tensor, device: torch.device | str) -> Tensor:
     """Copy a tensor to the device, without waiting for the work that is queued there."""
-    return values.to(device, non_blocking=torch.device(device).type == "cuda")
+    return values.to(device, non_blocking=torch.device(device).type not in ("cpu", "mps"))  # unsafe to those two
