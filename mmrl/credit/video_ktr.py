@@ -9,6 +9,8 @@ from mmrl.errors import require
 from mmrl.rollouts import Rollouts
 
 _SIGNALS = {"entropy": "entropy", "visual": "logp_hidden", "temporal": "logp_shuffled"}
+# A group's first tokens all have one entropy. Rounding, which micro-batches change, must not break such a tie.
+_ROUNDING = 1e-5
 
 
 class VideoKTRCredit(TokenCredit):
@@ -42,7 +44,8 @@ class VideoKTRCredit(TokenCredit):
             found[name] = torch.zeros_like(usable)
             for index, rows in rollouts.groups().items():
                 if usable[rows].any() and (name != "temporal" or rollouts.prompts[index].has_order):
-                    found[name][rows] = usable[rows] & (score[rows] >= score[rows][usable[rows]].quantile(1 - ratio))
+                    threshold = score[rows][usable[rows]].quantile(1 - ratio) - _ROUNDING
+                    found[name][rows] = usable[rows] & (score[rows] >= threshold)
         return found
 
     def __call__(self, rollouts: Rollouts) -> Float[Tensor, "batch token"]:

@@ -97,6 +97,12 @@ def test_video_ktr_pools_within_a_prompt_and_counts_an_answer_without_key_tokens
     assert module.credit[0].needs == ("entropy",)
 
 
+def test_rounding_does_not_break_a_tie_at_video_ktrs_threshold():
+    entropy = torch.tensor([[4.0, 1, 2], [4 - 5e-7, 3, 1]])
+    rollouts = bare_rollouts(torch.ones(2, 3), signals={"entropy": entropy})
+    assert VideoKTRCredit(0.1, 0, 0).chosen(rollouts)["entropy"].tolist() == [[1, 0, 0], [1, 0, 0]]
+
+
 def test_video_ktr_skips_the_temporal_score_without_an_order():
     signals = {"logp": torch.zeros(2, 3), "logp_shuffled": torch.tensor([[0.0, -1, 1], [0, 0, 0]])}
     prompts = [bare_prompt(has_order=True), bare_prompt()]
