@@ -33,6 +33,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText, BertConfig, Be
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from mmrl import advantages, credit, modules, objectives
+from mmrl.pages.explanation import explain
 from mmrl.policy.lora import LoRA
 from mmrl.policy.policy import SIMILARITY
 from mmrl.policy.speedups.kernels import Speedups
@@ -311,16 +312,17 @@ def runs():
     off_policy = {"passes": 2, "objective": objectives.GSPO(), "advantage": advantages.RLOO()}
     plain = {"share_prefix": False, "credit": credit.PEPOCredit(), "max_sampling_rounds": 1, "max_new_tokens": 3}
     bonus = AdaptiveEntropyBonus(target_share=1.1, step=0.1, max_coef=0.1)
+    exact_kl = {"credit": credit.VPPOCredit(exact_kl=True), "minibatches": 2, "micro_batch_tokens": 128}
     lora = {"lora": LoRA(4), "passes": 2}
     return {
-        "PEPO": ("qwen2_5_vl", modules.PEPO, STARE(target_share=1.1), tower),
+        "PEPO": ("qwen2_5_vl", modules.PEPO, bonus, tower),
         "VideoKTR": ("qwen3_vl", modules.VideoKTR, CollapseGuard(), {"gradient_checkpointing": True, **tower}),
         "VPPO": ("smolvlm", modules.VPPO, ClipCov(0.1, 0.01), tower),
-        "PGPO": ("qwen3_vl", modules.PGPO, KLCov(0.2), {"minibatches": 2, "micro_batch_tokens": 1}),
+        "PGPO": ("qwen3_vl", modules.PGPO, KLCov(0.2), exact_kl),
         "TGRPO": ("qwen2_5_vl", modules.TGRPO, TopEntropyMask(0.5), {"length_bonus": 0, "sampler": sampler}),
         "PAPO": ("smolvlm", modules.PAPO, SamplerGapMonitor(), {"through_blackened": True, **off_policy}),
         "Perceval with LoRA": ("qwen2_5_vl", modules.Perceval, RolloutMonitor(), {"judge": unsupported, **lora}),
-        "DAPO on the plain path": ("qwen2_5_vl", modules.DAPO, bonus, plain),
+        "DAPO on the plain path": ("qwen2_5_vl", modules.DAPO, STARE(target_share=1.1), plain),
         "EM-FT with no adapter": ("llava", modules.GRPO, EntropyMinimisation(), {"max_new_tokens": 3}),
     }
 
@@ -345,12 +347,12 @@ def batch(video=True):
 
 
 def train(device, model, run):
-    """The gradients of two updates."""
+    """The gradients of a rollout's updates. PEPO and its bonus start to act with the second rollout."""
     kind, cls, callback, options = runs()[run]
-    recorder = Recorder()
-    trainer = trainer_on(device, max_steps=2, callbacks=[recorder, callback])
-    trainer.fit(module_for(cls, model, **options), batch(video=kind != "llava"))
-    assert [gradient.device for gradient in recorder.gradients] == [torch.device(device)] * 2
+    recorder, module = Recorder(), module_for(cls, model, **options)
+    steps = 2 if cls is modules.PEPO else module.minibatches * module.passes
+    trainer_on(device, max_steps=steps, callbacks=[recorder, callback]).fit(module, batch(video=kind != "llava"))
+    assert [gradient.device for gradient in recorder.gradients] == [torch.device(device)] * steps
     return [gradient.cpu() for gradient in recorder.gradients]
 
 
@@ -401,6 +403,16 @@ def test_em_inf_and_a_reward_model_score_as_on_the_cpu(second, talkers, tmp_path
     expected = evaluate("cpu", talkers(), str(tmp_path))
     assert 0 < expected["test/reward"] < 1
     assert second(evaluate, talkers(), str(tmp_path)) == pytest.approx(expected, abs=1e-4)
+
+
+def explained(device, model):
+    policy = make_policy(model).to(device)
+    found = explain(policy, prepare(policy, talker.samples())[0], Sampling(temperature=0), [40, 50, 60])
+    return torch.tensor([*found.signals.values(), *found.credit.values()])
+
+
+def test_an_explanation_is_the_cpus(second, tiny):
+    torch.testing.assert_close(second(explained, tiny()), explained("cpu", tiny()), atol=1e-4, rtol=1e-3)
 
 
 # The paths that only a GPU takes
