@@ -65,7 +65,7 @@ class Prompt:
     previews: list[Preview] = field(default_factory=list)
     """One for each image and clip, in the order of the prompt."""
     remote: bool = False
-    """Whether another rank answers it. Then its pixels are not here."""
+    """Whether another rank drew its answers. Then its pixels are not here."""
     holder: int = 0
     """For a remote prompt, that rank."""
 

@@ -7,6 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from mmrl.modules.shares import own_share
 from mmrl.objectives.loss import Loss
 from mmrl.policy.policy import ENTROPY, PASS_SIGNALS
 from mmrl.rollouts import Rollouts
@@ -33,29 +34,31 @@ class Gradient:
         self.loss = loss
         self.live = resolve_live(loss.live)
 
-    def accumulate(self, update: Rollouts) -> None:
-        """Add the gradient to the weights, and log the loss. On a first update, also fill in ``old_logp``."""
+    def accumulate(self, update: Rollouts) -> list[int]:
+        """Add the gradient to the weights, and log the loss.
+
+        Returns the rows that this rank ran. On a first update, it fills in their ``old_logp``.
+        """
         module, ranks = self.module, self.module.ranks
-        weights = self.loss.aggregation(update)
-        own, wanted = own_rows(update), self.loss.active(update).tolist()
-        # Even if no answer adds to the gradient, one is run: it still shows the gap to the sampler.
-        active = [row for row in own if wanted[row]] or own[:1]
-        batches = [[active[row] for row in batch] for batch in module.policy.micro_batches(update.select(active))]
-        count = max(ranks.gather(len(batches)))
-        parts = Tally()
-        for number in range(count):
-            rows = batches[number] if number < len(batches) else []
-            micro = update.select(rows) if rows else self._filler(update)
-            with accumulating(module.trainer.strategy, module.policy, last=number == count - 1):
+        weights, wanted = self.loss.aggregation(update), self.loss.active(update)
+        wanted[0] |= ~wanted.any()  # even if no answer adds to the gradient, one still shows the gap to the sampler
+        share, batches = own_share(update, wanted, module.policy, ranks)
+        totals: dict[str, Float[Tensor, ""]] = {}
+        for number, rows in enumerate(batches):
+            micro = share.select(rows) if rows else self._filler(update)
+            with accumulating(module.trainer.strategy, module.policy, last=number == len(batches) - 1):
                 logp = self._score(micro)
                 losses = self.loss(logp, micro, weights[rows] if rows else torch.zeros_like(logp))
                 module.manual_backward(losses["loss"] * ranks.count)  # ranks average their gradients
             if rows:
                 update.old_logp[rows] = micro.old_logp
-                for name, value in losses.items():
-                    parts.total(name, value.item())
+                totals = {name: totals.get(name, 0) + value.detach() for name, value in losses.items()}
+        parts = Tally()
+        for name, value in totals.items():
+            parts.total(name, value.item())
         for name, total in Tally.merged(ranks.gather(parts)).results().items():
             update.log(name, total)
+        return [row for rows in batches for row in rows]
 
     def _score(self, micro: Rollouts) -> Float[Tensor, "batch token"]:
         """The current log-probabilities. The micro-batch gets the live signals."""
@@ -79,8 +82,3 @@ class Gradient:
         filler.completion_mask[:, 1:] = filler.loss_mask[:, 1:] = False
         prompts = [self.module.policy.adapter.prepare(sample, [])]
         return replace(filler, prompts=prompts, group=torch.zeros_like(filler.group), _tally=Tally())
-
-
-def own_rows(rollouts: Rollouts) -> list[int]:
-    """The answers that this rank drew."""
-    return [row for row, index in enumerate(rollouts.group.tolist()) if not rollouts.prompts[index].remote]

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import LambdaLR
@@ -18,12 +19,13 @@ from mmrl.errors import MMRLError, RecordError, at_least_one, not_negative, requ
 from mmrl.hooks import CallbackTerm, after_credit, having, per_token
 from mmrl.modules.base import Batch, PolicyModule
 from mmrl.modules.checks import check_parts, count_updates
-from mmrl.modules.gradient import Gradient, own_rows
+from mmrl.modules.gradient import Gradient
 from mmrl.modules.metrics import tally_answers, tally_ties
 from mmrl.modules.pool import GroupPool
 from mmrl.modules.precision import float32_by_default, warn_of_lost_updates
 from mmrl.modules.resuming import describe, load_states, reschedule, states_of, with_settings
 from mmrl.modules.schedule import Decay, learning_rate_factor
+from mmrl.modules.shares import own_share
 from mmrl.objectives import Aggregation, ClippedObjective, Correction, LossTerm, Objective, TokenMean
 from mmrl.objectives.loss import Loss
 from mmrl.objectives.terms import ReferenceKL
@@ -216,20 +218,19 @@ class GRPO(PolicyModule):
         """Run the updates, and leave in the rollouts the credit that each answer last got."""
         self.rollouts, fresh = rollouts, rollouts.select(range(len(rollouts)))
         updates = self._plan_updates(rollouts)
-        self._measure_old_policy(fresh, updates)
+        measured = self._measure_old_policy(fresh, updates)
         for number, rows in enumerate(updates):
             update = fresh.select(rows)
             update.step, update.progress = self.global_step, self.global_step / self.total_updates
             update.first_update = number == 0
             with self.ranks.together():
                 self._assign_credit(update)
-            self._gradient.accumulate(update)
+            ran = self._gradient.accumulate(update)
             self._step_optimizer()
             if update.first_update:
                 fresh.old_logp[rows] = update.old_logp
-                own = own_rows(fresh)
-                for theirs, values in self.ranks.gather((own, fresh.old_logp[own].cpu())):
-                    fresh.old_logp[theirs] = rollouts.old_logp[theirs] = values.to(self.device)
+                self.ranks.fill_in(fresh.old_logp, fresh.completion_mask, [*measured, *(rows[row] for row in ran)])
+                rollouts.old_logp.copy_(fresh.old_logp)
             rollouts.token_advantage[rows], rollouts.loss_mask[rows] = update.token_advantage, update.loss_mask
         self.rollouts = None
 
@@ -240,14 +241,19 @@ class GRPO(PolicyModule):
         updates = [[row for rows in groups[first::count] for row in rows] for first in range(count)] * self.passes
         return updates[: int(max(1, min(len(updates), self.total_updates - self.global_step)))]
 
-    def _measure_old_policy(self, rollouts: Rollouts, updates: list[list[int]]) -> None:
+    def _measure_old_policy(self, rollouts: Rollouts, updates: list[list[int]]) -> list[int]:
+        """Fill in ``old_logp`` for this rank's share of the later updates. Returns those rows."""
         # The first update sees that policy for itself, and an answer that the objective skips has no ratio to take.
+        if not (later := {row for rows in updates[1:] for row in rows} - set(updates[0])):
+            return []
         may_gain_credit = bool(self.credit or having("on_after_credit", self._callbacks))
-        learning = (self.loss.objective.active(rollouts).any(dim=1) | may_gain_credit).tolist()
-        if later := {row for rows in updates[1:] for row in rows if learning[row]} - set(updates[0]):
-            rows = sorted(later.intersection(own_rows(rollouts)))
-            with in_lockstep(self.policy, self.ranks), self.ranks.together():
-                rollouts.old_logp[rows] = self.policy.measure(rollouts.select(rows)).logp
+        learning = (self.loss.objective.active(rollouts).any(dim=1) | may_gain_credit).cpu()
+        wanted = learning & torch.tensor([row in later for row in range(len(rollouts))])
+        share, batches = own_share(rollouts, wanted, self.policy, self.ranks)
+        with in_lockstep(self.policy, self.ranks), self.ranks.together():
+            for rows in filter(None, batches):
+                rollouts.old_logp[rows] = self.policy.measure(share.select(rows)).logp
+        return [row for rows in batches for row in rows]
 
     def _assign_credit(self, update: Rollouts) -> None:
         for rule in self.credit:

@@ -152,12 +152,15 @@ class Policy(nn.Module):
         """The weights under transformers' names, whole and with LoRA merged. Every rank must go through them all."""
         return merged_weights(self.model)
 
+    def token_budget(self, prompts: Sequence[Prompt]) -> int:
+        """The most tokens in a call of ``score`` that has more than one answer."""
+        if self.sharded and not self.path.shares_prefix:
+            return 0  # the plain path calls each block once for each answer, and ranks must make equally many calls
+        return token_budget(self.options.micro_batch_tokens, prompts, self.device)
+
     def micro_batches(self, rollouts: Rollouts) -> list[list[int]]:
         """The rows to give each call of ``score``, so that it keeps to the token budget."""
-        budget = token_budget(self.options.micro_batch_tokens, rollouts.prompts, self.device)
-        if self.sharded and not self.path.shares_prefix:
-            budget = 0  # the plain path calls each block once for each answer, and ranks must make equally many calls
-        return micro_batches(rollouts, budget, self.path.shares_prefix)
+        return micro_batches(rollouts, self.token_budget(rollouts.prompts), self.path.shares_prefix)
 
     def forward(self, work: Callable[[], T]) -> T:
         """Do some work with the model. FSDP's hooks are on this call."""

@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mmrl.errors import MMRLError, brief
@@ -16,6 +17,7 @@ from mmrl.prompt import Prompt
 from mmrl.rollouts import Rollouts, concatenate
 from mmrl.scaling.messages import decode, encode
 from mmrl.scaling.unpadded import Unpadded
+from mmrl.utils.devices import upload
 
 T = TypeVar("T")
 
@@ -78,6 +80,12 @@ class Ranks:
             prompts = own.prompts if rank == self.rank else [replace(prompt, holder=rank) for prompt in part.prompts]
             parts.append(part.padded(prompts, own.group.device))
         return replace(concatenate(parts), _tally=own._tally)
+
+    def fill_in(self, values: Float[Tensor, "batch token"], mask: Bool[Tensor, "batch token"], own: list[int]) -> None:
+        """Write into ``values`` the rows that other ranks have worked out, and give them this rank's."""
+        if self.count > 1:
+            for rows, tokens in self.gather((own, values[own][mask[own]].cpu())):
+                values[rows] = values[rows].masked_scatter(mask[rows], upload(tokens, values.device))
 
     def holder(self, prompt: Prompt) -> int:
         """The rank that has the pixels of a prompt from ``join``."""

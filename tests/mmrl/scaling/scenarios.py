@@ -111,7 +111,7 @@ def rising_stare():
 
 METHODS = {cls.__name__: {"cls": cls} for cls in (GRPO, PEPO, VideoKTR, VPPO, PGPO)}
 VARIANTS = {
-    # Ranks need different numbers of micro-batches, and all of the first one's groups tie.
+    # All of the first rank's groups tie, so it needs another's pixels: for the old policy, and to train the tower.
     "trained tower": {
         "kind": "qwen3_vl",
         "options": {
@@ -120,6 +120,7 @@ VARIANTS = {
             "gradient_checkpointing": True,
             "rewards": [TiesOnText()],
             "micro_batch_tokens": 1,
+            "minibatches": 2,
         },
     },
     "ddp": {"cls": PEPO, "strategy": "ddp", "options": {"freeze_vision": False, "micro_batch_tokens": 90}},
@@ -182,6 +183,16 @@ SCENARIOS = METHODS | VARIANTS | OTHERS
 
 
 class Metrics(Recorder):
+    def on_train_start(self, trainer, module):
+        self.trained, score = [], module.policy.score
+
+        def noting(rollouts, *signals):
+            if torch.is_grad_enabled():
+                self.trained += [rollouts.prompts[index].sample.id for index in rollouts.group.tolist()]
+            return score(rollouts, *signals)
+
+        module.policy.score = noting
+
     def on_before_optimizer_step(self, trainer, module, optimizer):
         """Gradients may be sharded, so none is kept."""
 
@@ -234,6 +245,7 @@ def run(name, model_of, folder, accelerator="cpu"):
         "weights": {key: value.cpu().clone() for key, value in module.policy.named_weights()},
         "metrics": [*recorder.metrics, {key: float(value) for key, value in trainer.callback_metrics.items()}],
         "gathered": [each.most for each in trainer.callbacks if isinstance(each, GatheredBlocks)],
+        "trained": [name for name in recorder.trained if name],  # a filler has no id
         "lengths": [each.lengths.tolist() for each in recorder.rollouts if each],
         "timeouts": timeouts(module) if trainer.strategy is fsdp and accelerator == "cpu" else [],
     }

@@ -52,8 +52,7 @@ def assert_same_run(results, expected, steps=slice(None)):
     for found in results:
         torch.testing.assert_close(found["weights"], expected["weights"], atol=1e-5, rtol=0)
         for row, wanted in zip(found["metrics"], expected["metrics"][steps], strict=True):
-            # The gap is taken on the answers that are run, of which each rank has at least one.
-            names = [name for name in wanted if not name.startswith("time/") and name != "train/sampler_gap"]
+            names = [name for name in wanted if not name.startswith("time/")]
             assert {name: row[name] for name in names} == pytest.approx(
                 {n: wanted[n] for n in names}, abs=1e-4, rel=1e-3
             )
@@ -71,6 +70,14 @@ def test_two_ranks_give_the_weights_and_metrics_of_one(name, one, two, tiny):
 @pytest.mark.parametrize("name", [*METHODS, "trained tower", "over all nodes", "shared engine"])
 def test_so_do_two_nodes_of_two_ranks(name, one, two_nodes):
     assert_same_run(two_nodes[name], one(name))
+
+
+def test_a_rank_whose_groups_tie_takes_over_answers_with_their_pixels(one, two, two_nodes):
+    for results in (two["trained tower"], two_nodes["trained tower"]):
+        trained = [found["trained"] for found in results]
+        assert sorted(name for own in trained for name in own) == sorted(one("trained tower")["trained"])
+        assert trained[0]
+        assert all(name.endswith("?") for name in trained[0])  # it drew answers to text alone
 
 
 def test_each_rank_holds_its_share_of_the_weights_and_the_optimiser(one, two, two_nodes):
