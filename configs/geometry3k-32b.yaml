@@ -44,7 +44,7 @@ trainer:
   max_epochs: 15
   strategy:
     class_path: mmrl.FSDP
-    init_args: {shard_size: 16}  # one node cannot hold the optimiser
+    init_args: {shard_size: 16}  # over one node, the shards would leave the engine no room
   num_nodes: 2
   devices: 8
   precision: bf16-mixed

@@ -105,6 +105,13 @@ class VLLMBase(Sampler):
         )
         require(is_installed(), f"vLLM is not installed. Run {INSTALL}, {_USE_NATIVE}.")
 
+    def _check_truncation(self, engine: dict[str, Any]) -> None:
+        require(
+            (self.top_k, self.top_p) == (0, 1) or bool(engine.get("logp_before_truncation")),
+            "This vLLM gives log-probabilities from after top_k and top_p, which do not compare with the trainer's. "
+            f"Use the release that mmrl's vllm extra installs, with this release of mmrl beside it, {_USE_NATIVE}.",
+        )
+
     def __call__(
         self, policy: Policy, prompts: Sequence[Prompt], sampling: Sampling, signals: Collection[str] = ()
     ) -> Rollouts:
@@ -121,11 +128,7 @@ class VLLMBase(Sampler):
                     f"not fit vLLM's max_model_len of {self._engine['max_model_len']}. Raise that or vLLM's memory, "
                     "or set --model.max_prompt_tokens."
                 )
-        require(
-            (self.top_k, self.top_p) == (0, 1) or bool(self._engine.get("logp_before_truncation")),
-            "This vLLM gives log-probabilities from after top_k and top_p, which do not compare with the trainer's. "
-            f"Use the release that mmrl's vllm extra installs, with this release of mmrl beside it, {_USE_NATIVE}.",
-        )
+        self._check_truncation(self._engine)
         settings = _settings(policy, sampling) | {"top_k": self.top_k, "top_p": self.top_p}
         # vLLM adds each answer's number to the seed, which must still fit 63 bits.
         seeds = [derive_seed(sampling.seed, prompt.seed) >> 1 for prompt in prompts]

@@ -93,6 +93,7 @@ class VLLMServerSampler(VLLMBase):
             f"The server at {self.url} runs vLLM {engine['version']} and the trainer has {__version__}. "
             "Install the same release for both.",
         )
+        self._check_truncation(engine)
         return engine
 
     @contextmanager

@@ -9,20 +9,35 @@ import warnings
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from threading import Thread
+from types import SimpleNamespace
 
 import pytest
 import torch
+from mmrl.datamodules import ImageDataModule
 
-from mmrl import GRPO
+from mmrl import DAPO, GRPO
 from mmrl.cli.trainer import TrainerCLI
 from mmrl.errors import ConfigError, MMRLError
 from mmrl.rollouts import Sampling
-from mmrl.samplers import NativeSampler, VLLMSampler, VLLMServerSampler
-from mmrl.samplers.vllm import base, server
+from mmrl.samplers import NativeSampler, VLLMSampler, VLLMServerSampler, VLLMWorker
+from mmrl.samplers.vllm import base, server, worker
 from mmrl.samplers.vllm.base import Reply, _check_reply, _rollouts, sending
 from mmrl.samplers.vllm.media import _pace, media_items
 from mmrl.scaling.ranks import Ranks
-from tests.helpers import ROOT, bare_prompt, clip, fit, make_module, make_policy, picture, prepare, sample
+from tests.helpers import (
+    ROOT,
+    Checksum,
+    bare_prompt,
+    clip,
+    fit,
+    make_module,
+    make_policy,
+    mixed_samples,
+    picture,
+    prepare,
+    sample,
+)
+from tests.mmrl.samplers.stand_in import StandIn
 
 EXAMPLES = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/vllm.md").read_text("utf-8"), re.DOTALL)
 
@@ -44,8 +59,10 @@ def test_short_names_in_python(tiny):
         GRPO(tiny(), sampler="sglang")
 
 
-def test_native_by_name_trains_and_its_saved_config_is_read_back(project, mmrl):
-    assert mmrl("fit", "--config", "run.yaml", "--model.sampler", "native", "--trainer.max_steps", 1)[0] == 0
+@pytest.mark.parametrize("name", ["native", "vllm"])
+def test_a_short_name_trains_and_its_saved_config_is_read_back(project, mmrl, without_vllm, name):
+    assert mmrl("fit", "--config", "run.yaml", "--model.sampler", name, "--trainer.max_steps", 1)[0] == 0
+    assert f"class_path: mmrl.samplers.names.{name}\n" in (project / "runs/version_0/config.yaml").read_text()
     assert mmrl("validate", "--config", "runs/version_0/config.yaml")[0] == 0
 
 
@@ -129,6 +146,66 @@ def test_what_vllm_cannot_do_is_refused_at_the_start(tiny, with_vllm, kind, opti
 def test_it_does_not_answer_from_weights_that_may_be_stale(with_vllm):
     with pytest.raises(MMRLError, match=r"within `sampler\.serving"):
         VLLMSampler()(None, [bare_prompt()], Sampling(1, 1.0, 4, 0))
+
+
+def engine_after(module, steps=2, **options):
+    """The stand-in, after a run that validates in two batches at the start and after each step."""
+    data = ImageDataModule(mixed_samples(), mixed_samples(), batch_size=4, val_batch_size=2, num_workers=0)
+    stand_in = StandIn()
+    fit(module, steps, data, callbacks=[stand_in], **options)
+    return stand_in.engine
+
+
+def test_the_engine_gets_its_settings_and_each_version_once_in_bf16_and_sleeps_for_each_update(tiny):
+    sampler = VLLMSampler(0.5, top_k=50, top_p=0.95, max_answers=6)
+    engine = engine_after(make_module(GRPO, tiny(), sampler=sampler), precision="bf16-mixed")
+    assert engine.events == ["sleep 2", "load 0", "sleep 2", "load 1", "sleep 2", "load 2"]
+    assert {values.dtype for values in engine.weights.values()} == {torch.bfloat16}
+    assert {(each["top_k"], each["top_p"]) for each in engine.settings} == {(50, 0.95)}
+    assert (engine.options["gpu_memory_utilization"], engine.options["max_num_seqs"]) == (0.5, 6)
+
+
+def test_the_rounds_of_dynamic_sampling_share_one_load(tiny):
+    class TiesOnText(Checksum):
+        def score(self, completion):
+            return completion.ids[0] % 2 if completion.sample.images else 1
+
+    module = make_module(DAPO, tiny(), sampler=VLLMSampler(), rewards=[TiesOnText()], group_size=8)
+    engine = engine_after(module, 1, limit_val_batches=0)
+    assert engine.events == ["sleep 2", "load 0", "sleep 1", "sleep 1"]
+
+
+def test_a_tensor_parallel_size_that_does_not_divide_the_ranks_is_refused(tiny, with_vllm):
+    with pytest.raises(ConfigError, match="must divide the number of ranks, 1, and the model's attention heads"):
+        VLLMSampler(tensor_parallel_size=2).check(make_module(GRPO, tiny()))
+
+
+def test_vllm_on_some_ranks_alone_is_refused(with_vllm):
+    ranks = SimpleNamespace(count=2, gather=lambda lacks: [lacks, True])
+    with pytest.raises(ConfigError, match=r"installed for some ranks, but not for \[1\]"):
+        VLLMSampler().check(SimpleNamespace(ranks=ranks))
+
+
+def test_the_worker_draws_after_top_p_and_reports_the_logits_from_before_it(monkeypatch):
+    class Sampler:  # takes and gives what vLLM's does, and draws the least likely token that is left
+        def _sample_random(self, logits, slots, host_slots, positions, top_k, top_p, has_rows, use_fused_sampler):
+            if top_p is not None:
+                logits[logits < 0] = -torch.inf
+            return logits.nan_to_num(neginf=9).argmin(dim=1), logits
+
+    own = SimpleNamespace(model_runner=SimpleNamespace(sampler=Sampler()))
+    monkeypatch.setattr(worker, "_reload", lambda *_: None)
+    VLLMWorker.mmrl_load(own, [], "0")
+    draw = own.model_runner.sampler._sample_random
+    for top_p, expected in [(torch.tensor([0.95]), 1), (None, 2)]:
+        token, logits = draw(torch.tensor([[2.0, 1.0, -3.0]]), 0, 0, 0, None, top_p, True, use_fused_sampler=False)
+        assert (int(token), logits.tolist()) == (expected, [[2.0, 1.0, -3.0]])
+
+
+def test_top_p_is_refused_if_the_engine_cannot_report_what_came_before_it():
+    VLLMSampler()._check_truncation({"logp_before_truncation": False})
+    with pytest.raises(ConfigError, match="from after top_k and top_p"):
+        VLLMSampler(top_p=0.95)._check_truncation({"logp_before_truncation": False})
 
 
 def items_of(policy, *samples):

@@ -167,6 +167,17 @@ def test_lengths_ends_banned_tokens_and_seeds(machine, make_sampler):
     assert len(answer(sampler, policy, samples=[])) == 0
 
 
+def test_top_p_narrows_the_draw_and_leaves_the_log_probabilities_as_the_trainers(machine, make_sampler):
+    pytest.importorskip("vllm", minversion="0.35")
+    sampler, policy = make_sampler("qwen2_5_vl"), load(machine, "qwen2_5_vl")
+    sampling = Sampling(16, 0.7, 8, 8)
+    wide = answer(sampler, policy, sampling, SAMPLES[:2])
+    sampler.top_p = 0.5  # which would add up to 0.69 to each
+    narrow = answer(sampler, policy, sampling, SAMPLES[:2])
+    assert narrow.sampler_logp.min() > wide.sampler_logp.min()
+    assert gaps(policy, narrow).max() < 2 * SMALL_GAP[machine.precision]
+
+
 def test_faults_are_named_and_the_engine_recovers(machine, make_sampler):
     sampler, policy = make_sampler("qwen2_5_vl"), load(machine, "qwen2_5_vl")
     good, weights = answer(sampler, policy), dict(policy.named_weights())
@@ -246,12 +257,13 @@ def test_a_server_with_another_size_of_the_model_is_refused(machine, tiny):
     assert not hasattr(module, "policy")
 
 
-def test_two_fsdp_ranks_from_the_command_line(machine, mode, project):
+@pytest.mark.parametrize(("mode", "size"), [("shared", 1), ("shared", 2), ("server", 1)])
+def test_two_fsdp_ranks_from_the_command_line(machine, mode, size, project):
     if machine.device == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
-    own = {"class_path": "vllm", "init_args": {"gpu_memory_utilization": 0.1, "engine_kwargs": SMALL}}
+    options = {"gpu_memory_utilization": 0.1, "engine_kwargs": SMALL, "tensor_parallel_size": size}
     sampler = (
-        own
+        {"class_path": "vllm", "init_args": options}
         if mode == "shared"
         else {"class_path": "VLLMServerSampler", "init_args": {"url": machine.url("qwen2_5_vl")}}
     )
