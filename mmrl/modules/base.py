@@ -220,6 +220,7 @@ class PolicyModule(LightningModule):
         sampling = replace(self.val_sampling, seed=derive_seed(self.seed, "eval"))
         with self.sampler.serving(self.policy, self.ranks), self.ranks.together():
             rollouts = self.sampler(self.policy, prompts, sampling)
+            self.ranks.finish_passes()
             if stage != "predict" and prompts:
                 tally_answers(self._evaluation, stage, self._score(rollouts), self.rewards)
                 tally_passes(self._evaluation, stage, rollouts, self.rewards)

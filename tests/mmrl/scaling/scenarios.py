@@ -19,6 +19,7 @@ from mmrl import DAPO, FSDP, GRPO, PAPO, PEPO, PGPO, TGRPO, VPPO, LoRA, MMRLErro
 from mmrl.credit import AnchorCredit, DelTACredit, FlowTracerCredit, PGPOCredit, THRCredit, TokenCredit, VERLCredit
 from mmrl.errors import brief
 from mmrl.objectives import GSPO, TROLL, SENTLoss
+from mmrl.samplers import NativeSampler
 from mmrl.scaling.sharding import local
 from mmrl.signals import Signal
 from tests.helpers import Checksum, Recorder, clip, make_module, make_trainer, picture, sample
@@ -68,10 +69,10 @@ class UnevenCredit(TokenCredit):
 
 
 class GatheredBlocks(Callback):
-    """The most blocks that were whole at once: while sampling, and in any other pass without gradient."""
+    """The most blocks that were whole at once: while sampling, validating, and in other passes without gradient."""
 
     def on_train_start(self, trainer, module):
-        self.most = {"sampling": 0, "measuring": 0}
+        self.most = {"sampling": 0, "validating": 0, "measuring": 0}
         models = [module.policy, *module._references]
         blocks = [block for model in models for block in model.model.get_decoder().layers]
         self.phase, sample = "measuring", module._sample
@@ -84,9 +85,10 @@ class GatheredBlocks(Callback):
                 self.phase = "measuring"
 
         def count(*_):
-            if trainer.training and not torch.is_grad_enabled():
+            if not torch.is_grad_enabled():
+                phase = self.phase if trainer.training else "validating"
                 whole = sum(not isinstance(next(block.parameters()), DTensor) for block in blocks)
-                self.most[self.phase] = max(self.most[self.phase], whole)
+                self.most[phase] = max(self.most[phase], whole)
 
         module._sample = sampling
         for block in blocks:
@@ -127,7 +129,12 @@ VARIANTS = {
     "lora": {"cls": VideoKTR, "kind": "smolvlm", "options": {"lora": LoRA(4), "freeze_vision": False}},
     "several updates": {"cls": PAPO, "options": {"through_blackened": True, "minibatches": 2, "passes": 2}},
     "dynamic sampling": {"cls": DAPO, "options": {"rewards": [TiesOnText()]}},
-    "second round": {"cls": TGRPO, "options": {"length_bonus": 0}},
+    # Only ranks with a clip sample again, and the last batch of validation leaves the second rank without a prompt.
+    "second round": {
+        "cls": TGRPO,
+        "callbacks": lambda: [GatheredBlocks()],
+        "options": {"length_bonus": 0, "sampler": NativeSampler(gather_weights=False)},
+    },
     "plain path": {"kind": "qwen2_vl", "options": {"kl_coef": 0.1}},
     # DelTA pools over ranks, of which the first starts with no record.
     "hidden states and attention": {

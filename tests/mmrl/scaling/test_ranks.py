@@ -114,6 +114,12 @@ def test_reference_old_policy_and_signal_passes_hold_one_whole_block(two):
         assert most["measuring"] == 1 < most["sampling"]  # the next block is still on its way
 
 
+def test_so_do_sampling_and_validation_without_gathered_weights(two):
+    for found in two["second round"]:
+        (most,) = found["gathered"]
+        assert most["sampling"] == most["validating"] == 1
+
+
 @pytest.mark.parametrize(
     ("name", "cause"),
     [
