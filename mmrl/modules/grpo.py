@@ -25,7 +25,7 @@ from mmrl.modules.pool import GroupPool
 from mmrl.modules.precision import float32_by_default, warn_of_lost_updates
 from mmrl.modules.resuming import describe, load_states, reschedule, states_of, with_settings
 from mmrl.modules.schedule import Decay, learning_rate_factor
-from mmrl.modules.shares import own_share
+from mmrl.modules.shares import measure_share
 from mmrl.objectives import Aggregation, ClippedObjective, Correction, LossTerm, Objective, TokenMean
 from mmrl.objectives.loss import Loss
 from mmrl.objectives.terms import ReferenceKL
@@ -38,7 +38,7 @@ from mmrl.scaling.lockstep import in_lockstep
 from mmrl.scaling.randomness import random_states, set_random_states
 from mmrl.seeds import derive_seed
 from mmrl.signals import Models
-from mmrl.signals.builtin import measure, resolve
+from mmrl.signals.builtin import ReferenceLogp, measure, resolve
 from mmrl.tally import Tally
 
 
@@ -171,8 +171,12 @@ class GRPO(PolicyModule):
         own = self._sample(prompts)
         with self._timing("signals"):
             own = self._measure(self._pool.candidates(own) if self.dynamic_sampling else own)
-        rollouts = self.ranks.join(own)
-        return self._pool.add(rollouts, count) if self.dynamic_sampling else rollouts
+        joined = self.ranks.join(own)
+        rollouts = self._pool.add(joined, count) if self.dynamic_sampling else joined
+        if rollouts and self._balances_reference:
+            with self._timing("signals"):
+                self._measure_reference(rollouts)
+        return rollouts
 
     def _sample(self, prompts: Sequence[Prompt]) -> Rollouts:
         sampling = replace(self.sampling, seed=derive_seed(self.seed, self.global_step, len(self._pool.rounds)))
@@ -200,12 +204,26 @@ class GRPO(PolicyModule):
 
     def _measure(self, own: Rollouts) -> Rollouts:
         """Take the signals: first the reference's, and then those of the policy as it is before it learns."""
+        due = [s for s in self._signals.values() if not (self._balances_reference and s.name == ReferenceLogp.name)]
         for of_reference in (True, False):
-            signals = [s for s in self._signals.values() if s.needs_reference == of_reference]
+            signals = [signal for signal in due if signal.needs_reference == of_reference]
             if any(self.ranks.gather(any(signal.name not in own.signals for signal in signals))):
                 with self._running(of_reference) as model, self.ranks.together():
                     measure(signals, own, Models(model, self.ranks))
         return own
+
+    @property
+    def _balances_reference(self) -> bool:
+        """Whether ``ref_logp`` is wanted, and by no other signal. Then it is taken last, by whichever rank has room."""
+        read = {getattr(need, "name", need) for signal in self._signals.values() for need in signal.needs}
+        return type(self._signals.get(ReferenceLogp.name)) is ReferenceLogp and ReferenceLogp.name not in read
+
+    def _measure_reference(self, rollouts: Rollouts) -> None:
+        logp, every = torch.zeros_like(rollouts.old_logp), torch.ones(len(rollouts), dtype=torch.bool)
+        with self._running(True) as model:
+            own = measure_share(logp, rollouts, every, model, self.ranks)
+        self.ranks.fill_in(logp, rollouts.completion_mask, own)
+        rollouts.signals[ReferenceLogp.name] = logp
 
     @contextmanager
     def _running(self, reference: bool) -> Iterator[Policy]:
@@ -249,11 +267,8 @@ class GRPO(PolicyModule):
         may_gain_credit = bool(self.credit or having("on_after_credit", self._callbacks))
         learning = (self.loss.objective.active(rollouts).any(dim=1) | may_gain_credit).cpu()
         wanted = learning & torch.tensor([row in later for row in range(len(rollouts))])
-        share, batches = own_share(rollouts, wanted, self.policy, self.ranks)
-        with in_lockstep(self.policy, self.ranks), self.ranks.together():
-            for rows in filter(None, batches):
-                rollouts.old_logp[rows] = self.policy.measure(share.select(rows)).logp
-        return [row for rows in batches for row in rows]
+        with in_lockstep(self.policy, self.ranks):
+            return measure_share(rollouts.old_logp, rollouts, wanted, self.policy, self.ranks)
 
     def _assign_credit(self, update: Rollouts) -> None:
         for rule in self.credit:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import torch
-from jaxtyping import Bool
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mmrl.policy.policy import Policy
@@ -32,3 +32,14 @@ def own_share(
     batches = balance(list(work.values()), ranks.count, policy.token_budget(rollouts.prompts))[ranks.rank]
     prompts = ranks.fetch(rollouts.prompts, {group[row] for batch in batches for row in batch})
     return replace(rollouts, prompts=prompts), batches
+
+
+def measure_share(
+    logp: Float[Tensor, "batch token"], rollouts: Rollouts, wanted: Bool[Tensor, "batch"], model: Policy, ranks: Ranks
+) -> list[int]:
+    """Write the model's log-probabilities into ``logp``, for this rank's share of the wanted rows. Returns those."""
+    share, batches = own_share(rollouts, wanted, model, ranks)
+    with ranks.together():
+        for rows in filter(None, batches):
+            logp[rows] = model.measure(share.select(rows)).logp
+    return [row for rows in batches for row in rows]

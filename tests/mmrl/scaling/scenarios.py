@@ -45,12 +45,13 @@ class Uneven(Signal):
     """Runs the model once more for each clip, so not equally often on each rank, and sums over ranks in between."""
 
     name = "uneven"
+    needs = ("ref_logp",)  # which is then taken by the rank that drew the answers
 
     def __init__(self, fails=False):
         self.fails = fails
 
     def __call__(self, rollouts, models):
-        found = torch.zeros_like(rollouts.old_logp)
+        found = rollouts.signals["ref_logp"].clone()
         clips = [rows for index, rows in rollouts.groups().items() if rollouts.prompts[index].sample.videos]
         for rows in clips:
             middle = models.policy.model.get_decoder().layers[1].mlp

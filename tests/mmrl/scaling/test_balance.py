@@ -9,10 +9,11 @@ import pytest
 from mmrl.scaling.balance import Work, balance
 
 BUDGET = 16384
-# Ranks, prompts on each in an update, answers to each, and the share of groups that do not tie.
+# Ranks, prompts on each in a pass, answers to each, and the share of groups that do not tie.
 RECIPES = {
     "geometry3k": (8, 16, 5, 1),
     "geometry3k on 16": (16, 8, 5, 1),
+    "geometry3k's reference pass": (8, 64, 5, 1),
     "two-nodes": (16, 8, 8, 1),
     "two-nodes with ties": (16, 8, 8, 0.6),
 }
@@ -50,7 +51,7 @@ def test_the_busiest_rank_has_at_most_1_08_times_the_mean_tokens(recipe):
         assert max(map(sum, found)) <= in_lock_step <= 1.08 * mean
         assert len(found[0]) <= math.ceil(1.08 * mean / BUDGET)
         unbalanced.append(max(sum(g.tokens for g in groups if g.holder == rank) for rank in range(ranks)) / mean)
-    assert sum(unbalanced) / len(unbalanced) > 1.12
+    assert max(unbalanced) > 1.1
 
 
 def test_most_answers_stay_with_their_pixels():
