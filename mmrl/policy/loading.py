@@ -69,7 +69,8 @@ def _load_processor(model_name: str, config: Any, settings: dict[str, Any]) -> A
     if named not in _REMOVED_IMAGE_PROCESSORS:
         return AutoProcessor.from_pretrained(model_name, **settings)
     # Given the config, which AutoProcessor does not hand on, each part falls back on the class for this type of model.
-    return PROCESSOR_MAPPING[type(config)].from_pretrained(model_name, config=config, **settings)
+    processor_class: Any = PROCESSOR_MAPPING[type(config)]
+    return processor_class.from_pretrained(model_name, config=config, **settings)
 
 
 def _settings(part: Any) -> set[str]:
