@@ -26,7 +26,7 @@ def shard_mesh(device_type: str, shard_size: int, timeout: timedelta | None) -> 
     grid = torch.arange(dist.get_world_size()).view(-1, shard_size)
     if len(grid) == 1:
         return DeviceMesh.from_group(dist.group.WORLD, device_type, mesh_dim_names=("shard",))  # type: ignore[arg-type]
-    groups = [dist.new_subgroups_by_enumeration(axis.tolist(), timeout)[0] for axis in (grid.T, grid)]
+    groups: Any = [dist.new_subgroups_by_enumeration(axis.tolist(), timeout)[0] for axis in (grid.T, grid)]
     return DeviceMesh.from_group(groups, device_type, grid, mesh_dim_names=("copy", "shard"))
 
 
