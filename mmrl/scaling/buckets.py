@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -35,14 +34,13 @@ def whole_in_buckets(parts: Iterable[tuple[Tensor, Tensor]]) -> Iterator[Tensor]
 
 
 def _gather(bucket: Sequence[tuple[Tensor, DTensor]]) -> Iterator[Tensor]:
-    mesh = bucket[0][1].device_mesh
-    group = mesh.get_group(mesh.ndim - 1)
+    mesh, placements = bucket[0][1].device_mesh, bucket[0][1].placements
+    count = mesh.shape[-1]
     # FSDP gives each rank the same number of rows, rounded up, so the last ranks may have fewer or none.
-    sizes = [math.ceil(len(like) / group.size()) * math.prod(like.shape[1:]) for _, like in bucket]
+    sizes = [math.ceil(len(like) / count) * math.prod(like.shape[1:]) for _, like in bucket]
     own = torch.empty(sum(sizes), dtype=bucket[0][0].dtype, device=mesh.device_type)
     for place, (rows, _) in zip(own.split(sizes), bucket, strict=True):
         place[: rows.numel()] = rows.flatten()
-    gathered = own.new_empty(group.size() * len(own))
-    dist.all_gather_into_tensor(gathered, own, group)
-    for shards, (_, like) in zip(gathered.view(group.size(), -1).split(sizes, dim=1), bucket, strict=True):
+    gathered = DTensor.from_local(own, mesh, placements).full_tensor()
+    for shards, (_, like) in zip(gathered.view(count, -1).split(sizes, dim=1), bucket, strict=True):
         yield shards.contiguous().flatten()[: like.numel()].view(like.shape)

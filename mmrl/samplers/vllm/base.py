@@ -129,7 +129,7 @@ class VLLMBase(Sampler):
                     "or set --model.max_prompt_tokens."
                 )
         self._check_truncation(self._engine)
-        settings = _settings(policy, sampling) | {"top_k": self.top_k, "top_p": self.top_p}
+        settings: dict[str, Any] = _settings(policy, sampling) | {"top_k": self.top_k, "top_p": self.top_p}
         # vLLM adds each answer's number to the seed, which must still fit 63 bits.
         seeds = [derive_seed(sampling.seed, prompt.seed) >> 1 for prompt in prompts]
         replies = self._generate(

@@ -67,7 +67,7 @@ class TensorParallel:
         """Each rank's requests. They pass through the device, where one rank's are held at a time."""
         message = encode(own)
         sizes = torch.empty(self.group.size(), dtype=torch.long, device=self.device)
-        dist.all_gather_into_tensor(sizes, sizes.new_tensor([len(message)]), self.group)
+        dist.all_gather(list(sizes.split(1)), sizes.new_tensor([len(message)]), self.group)
         requests = []
         for source, size in enumerate(sizes.tolist()):
             sends = source == self.group.rank()

@@ -106,8 +106,7 @@ class VLLMSampler(VLLMBase):
     @cached_property
     def _native(self) -> NativeSampler | None:
         """What answers where vLLM is not installed."""
-        limit = {"max_answers": self.max_answers} if self.max_answers else {}
-        return None if is_installed() else NativeSampler(top_k=self.top_k, top_p=self.top_p, **limit)
+        return None if is_installed() else NativeSampler(self.top_k, self.top_p, self.max_answers)
 
     def check(self, module: "PolicyModule") -> None:
         lacking = [rank for rank, lacks in enumerate(module.ranks.gather(self._native is not None)) if lacks]

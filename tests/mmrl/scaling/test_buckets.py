@@ -1,12 +1,11 @@
 """What sending the weights costs. test_ranks.py checks their values, with real processes."""
 
-from unittest.mock import patch
-
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from mmrl.policy.lora import merged_weights
@@ -27,11 +26,11 @@ def test_weights_are_cast_before_they_are_gathered_and_one_bucket_is_gathered_at
     total = 2 * model.num_parameters()
     monkeypatch.setattr(buckets, "BUCKET_BYTES", total // 4)
     weights = merged_weights(fully_shard(model, mesh=mesh), torch.bfloat16)
-    with patch.object(dist, "all_gather_into_tensor", wraps=dist.all_gather_into_tensor) as gather:
-        first = next(weights)
-        assert gather.call_count == 1
-        assert {name: values.shape for name, values in [first, *weights]} == shapes
-    gathered = [call.args[0] for call in gather.call_args_list]
+    gathered, full_tensor = [], DTensor.full_tensor
+    monkeypatch.setattr(DTensor, "full_tensor", lambda shards: gathered.append(full_tensor(shards)) or gathered[-1])
+    first = next(weights)
+    assert len(gathered) == 1
+    assert {name: values.shape for name, values in [first, *weights]} == shapes
     assert len(gathered) <= 6 < len(shapes) / 10
     assert {each.dtype for each in gathered} == {torch.bfloat16}
     assert max(each.nbytes for each in gathered) < 1.05 * total / 4  # rows are rounded up to the ranks
