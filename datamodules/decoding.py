@@ -117,10 +117,10 @@ def _stream(container: Any) -> Any:
 def _survey(source: str | bytes) -> Survey:
     with _open(source) as container:
         stream = _stream(container)
-        if stream.width * stream.height > MAX_FRAME_PIXELS:
+        width, height = stream.codec_context.width, stream.codec_context.height
+        if width * height > MAX_FRAME_PIXELS:
             raise Unusable(
-                f"has frames of {stream.width} x {stream.height}, over the limit of {MAX_FRAME_PIXELS:,} pixels. "
-                "Scale it down."
+                f"has frames of {width} x {height}, over the limit of {MAX_FRAME_PIXELS:,} pixels. Scale it down."
             )
         stamps, keys, first, reached, broken = [], [], None, 0.0, False
         for packet in container.demux():
