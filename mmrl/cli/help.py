@@ -11,6 +11,7 @@ TOOLS = {
     "check": "List every bad record of a dataset, without loading a model.",
     "explain": "Show which tokens of an answer depend on the picture, and on the order of frames.",
     "export": "Turn a checkpoint into a Hugging Face model folder.",
+    "plan": "Say whether a run fits on its GPUs, and what a step takes, without weights, data or a GPU.",
 }
 COMMANDS = {
     "fit": "Train.",

@@ -121,12 +121,7 @@ class VLLMSampler(VLLMBase):
             self._warned = True
             return
         super().check(module)
-        size, heads = self.tensor_parallel_size, module.preparer.adapter.config.get_text_config().num_attention_heads
-        require(
-            module.ranks.count % size == 0 and heads % size == 0,
-            f"tensor_parallel_size must divide the number of ranks, {module.ranks.count}, and the model's attention "
-            f"heads, {heads}; got {size}. Change --model.sampler.tensor_parallel_size.",
-        )
+        self._check_parallelism(module)
         from vllm.platforms import current_platform
 
         device = module.trainer.strategy.root_device.type
@@ -140,6 +135,14 @@ class VLLMSampler(VLLMBase):
         if module.max_prompt_tokens:
             longest = module.max_prompt_tokens + module.sampling.max_new_tokens
             self._defaults["max_model_len"] = min(longest, module.preparer.adapter.context_length or longest)
+
+    def _check_parallelism(self, module: "PolicyModule") -> None:
+        size, heads = self.tensor_parallel_size, module.preparer.adapter.config.get_text_config().num_attention_heads
+        require(
+            module.ranks.count % size == 0 and heads % size == 0,
+            f"tensor_parallel_size must divide the number of ranks, {module.ranks.count}, and the model's attention "
+            f"heads, {heads}; got {size}. Change --model.sampler.tensor_parallel_size.",
+        )
 
     def serving(self, policy: Policy, ranks: Ranks) -> AbstractContextManager[None]:
         return self._native.serving(policy, ranks) if self._native else self._serving(policy, ranks)

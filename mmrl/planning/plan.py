@@ -1,0 +1,95 @@
+"""From a run's trainer, module and data to its plan."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from mmrl.errors import require
+from mmrl.modules import GRPO
+from mmrl.planning.advice import advice
+from mmrl.planning.gpu import Device
+from mmrl.planning.ledger import GIB, Cost
+from mmrl.planning.step import simulate_step
+from mmrl.planning.workload import Workload, unlike
+from mmrl.prompt import Prompt, PromptBatch
+from mmrl.samplers import NativeSampler, Sampler, VLLMSampler, VLLMServerSampler
+
+
+@dataclass
+class Plan:
+    """What one step takes on each GPU.
+
+    Attributes:
+        phases: The cost of each.
+        device: What each rank runs on.
+        assumed: What stood in for the data.
+        not_run: What the figures take on trust, or leave out.
+        advice: What to change. Nothing, if the run fits.
+    """
+
+    phases: dict[str, Cost]
+    device: Device
+    assumed: str
+    not_run: list[str]
+    advice: list[str]
+
+    def as_json(self) -> dict[str, Any]:
+        phases = {
+            name: {
+                "peak_gib": cost.peak / GIB,
+                "tflop": cost.flops / 1e12,
+                "device_ops": cost.device_ops,
+                "host_syncs": cost.host_syncs,
+                "sent_gb": cost.sent / 1e9,
+            }
+            for name, cost in self.phases.items()
+        }
+        return {
+            "fits": not self.advice,
+            "peak_gib": max(each["peak_gib"] for each in phases.values()),
+            "phases": phases,
+        }
+
+
+def make_plan(trainer: Trainer, module: GRPO, data: Any, workload: Workload, device: Device) -> Plan:
+    """Simulate a step on made-up data, of the sizes that a DataModule of mmrl's gives. This uses the module up."""
+    longest = module.sampling.max_new_tokens
+    length = workload.answer_tokens or longest
+    require(length <= longest, f"--answer_tokens is {length}, above --model.max_new_tokens, {longest}. Lower it.")
+    sampler = module.sampler
+    prompt = workload.prompt(module.preparer, data.clip_reader)
+    validates = data.sources["val"] is not None and trainer.limit_val_batches
+    sizes = [data.batch_size, data.val_batch_size] if validates else [data.batch_size]
+    batches = [PromptBatch(unlike(prompt, size), [], False) for size in sizes]
+    phases = simulate_step(trainer, module, batches, workload, device)
+    assumed = (
+        f"{data.batch_size} prompts of {len(prompt):,} tokens{_media(prompt)}, "
+        f"each with {module.sampling.group_size} answers of {length:,}"
+    )
+    changes = list(advice(trainer, module, sampler, phases, device))
+    return Plan(phases, device, assumed, list(_not_run(module, sampler, device.capacity)), changes)
+
+
+def _media(prompt: Prompt) -> str:
+    vision = int(prompt.vision_mask.sum())
+    return f" ({vision:,} for {'a clip' if prompt.sample.videos else 'an image'})" if vision else ""
+
+
+def _not_run(module: GRPO, sampler: Sampler, capacity: int) -> Iterator[str]:
+    yield "Micro-batches and updates of one shape: each ran once, and its figures were multiplied."
+    if isinstance(sampler, NativeSampler):
+        yield "Decoding: one token ran, and was multiplied. Its operations are those before compiling and CUDA graphs."
+    elif isinstance(sampler, VLLMSampler):
+        yield (
+            f"vLLM: its memory is taken to be its share of the GPU, {sampler.gpu_memory_utilization * capacity / GIB:.1f}"
+            " GiB, and its work is left out. Without vLLM the run samples natively: see --model.sampler native."
+        )
+    elif isinstance(sampler, VLLMServerSampler):
+        yield "The vLLM server: only the gathering of weights for it is counted."
+    else:
+        yield f"The sampler {type(sampler).__name__}: neither its memory nor its work is counted."
+    yield "Rewards: a model that one of them keeps on the GPU is left out."
+    if module.dynamic_sampling:
+        yield "Dynamic sampling: one round is counted."

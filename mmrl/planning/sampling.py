@@ -1,0 +1,114 @@
+"""Samplers for the simulated GPU. Each does what it can of the real one's work, and then makes the answers up."""
+
+from collections import deque
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+from unittest.mock import patch
+from weakref import WeakKeyDictionary
+
+import torch
+
+from mmrl.planning.repeats import Repeats
+from mmrl.planning.workload import Workload
+from mmrl.policy.policy import Policy
+from mmrl.prompt import Prompt
+from mmrl.rollouts import Rollouts, Sampling
+from mmrl.samplers import NativeSampler, Sampler, VLLMSampler, VLLMServerSampler
+from mmrl.samplers.vllm.base import sending
+from mmrl.samplers.wave import Wave
+from mmrl.scaling.ranks import Ranks
+
+
+def stand_in(sampler: Sampler, workload: Workload, repeats: Repeats, capacity: int) -> Sampler:
+    """What takes a sampler's place, on a GPU of so many bytes."""
+    if isinstance(sampler, NativeSampler):
+        return _Native(workload, sampler, repeats)
+    if isinstance(sampler, VLLMSampler):
+        return _Engine(workload, sampler, int(sampler.gpu_memory_utilization * capacity))
+    return _Engine(workload, None, 0) if isinstance(sampler, VLLMServerSampler) else _MadeUp(workload)
+
+
+def engine_weights(policy: Policy, sampler: VLLMSampler, precision: str) -> int:
+    """The bytes of weights that vLLM holds on each GPU."""
+    count = sum(weight.numel() for name, weight in policy.named_parameters() if ".lora_" not in name)
+    return count * getattr(torch, _engine_dtype(precision)).itemsize // sampler.tensor_parallel_size
+
+
+def _engine_dtype(precision: str) -> str:
+    return "float32" if precision == "32-true" else "bfloat16"
+
+
+class _MadeUp(Sampler):
+    def __init__(self, workload: Workload) -> None:
+        self.workload = workload
+
+    def serving(self, policy: Policy, ranks: Ranks) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def __call__(
+        self, policy: Policy, prompts: Sequence[Prompt], sampling: Sampling, signals: Collection[str] = ()
+    ) -> Rollouts:
+        return self.workload.answers(policy, prompts, sampling)
+
+
+class _Engine(_MadeUp):
+    """Gathers the weights as for vLLM. An engine on the same GPU is a block of memory, of the size that it is given."""
+
+    def __init__(self, workload: Workload, shared: VLLMSampler | None, share: int) -> None:
+        super().__init__(workload)
+        self.shared = shared
+        self.share = share
+
+    def check(self, module: Any) -> None:
+        self.precision = module.trainer.precision
+        if self.shared:
+            self.shared._check_parallelism(module)
+
+    @contextmanager
+    def serving(self, policy: Policy, ranks: Ranks) -> Iterator[None]:
+        weights = engine_weights(policy, self.shared, self.precision) if self.shared else 0
+        engine = [_block(weights)]  # it wakes these first, and its cache once they are filled
+        with torch.no_grad(), sending(policy, ranks, _engine_dtype(self.precision)) as sent:
+            deque(sent, maxlen=0)
+        engine.append(_block(max(0, self.share - weights)))
+        yield
+
+
+def _block(size: int) -> torch.Tensor:
+    return torch.empty(size // 4, dtype=torch.float32)
+
+
+class _Native(_MadeUp):
+    """Runs the prompts and the first token of each wave, and enters that token's cost for each of the others."""
+
+    def __init__(self, workload: Workload, sampler: NativeSampler, repeats: Repeats) -> None:
+        super().__init__(workload)
+        self.sampler = sampler
+        self.repeats = repeats
+
+    def check(self, module: Any) -> None:
+        self.sampler.check(module)
+
+    def serving(self, policy: Policy, ranks: Ranks) -> AbstractContextManager[None]:
+        return self.sampler.serving(policy, ranks)
+
+    def __call__(
+        self, policy: Policy, prompts: Sequence[Prompt], sampling: Sampling, signals: Collection[str] = ()
+    ) -> Rollouts:
+        real_step, lengths = Wave.step, WeakKeyDictionary[Wave, int]()
+        length = self.workload.answer_tokens or sampling.max_new_tokens
+
+        def step(wave: Wave) -> None:
+            self.repeats.once(("token", len(wave.answers), sampling.temperature), lambda: real_step(wave))
+            lengths[wave] = lengths.get(wave, 1) + 1
+            if lengths[wave] in (2, length):  # an answer goes on to its length, whatever was drawn
+                with self.repeats.ledger.apart():
+                    wave.feeding.fill_(lengths[wave] < length)
+
+        with patch.object(Wave, "step", step):
+            drawn = self.sampler(policy, prompts, sampling, signals)
+        with self.repeats.ledger.apart():
+            answers = super().__call__(policy, prompts, sampling)
+            answers.signals = {name: torch.zeros_like(answers.old_logp) for name in drawn.signals}
+        return answers

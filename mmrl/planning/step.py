@@ -1,0 +1,148 @@
+"""Fits a module for one step on the simulated GPU, through Lightning and the module's own loop."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from copy import deepcopy
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.strategies import DDPStrategy
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+from transformers import AutoModelForImageTextToText
+
+from mmrl.modules import GRPO, gradient
+from mmrl.planning.collectives import fake_process_group
+from mmrl.planning.gpu import Device, simulated
+from mmrl.planning.ledger import Cost, Ledger
+from mmrl.planning.repeats import Repeats
+from mmrl.planning.sampling import stand_in
+from mmrl.planning.workload import Workload
+from mmrl.prompt import PromptBatch
+from mmrl.rewards.score import Score
+from mmrl.scaling.ranks import Ranks
+from mmrl.scaling.strategy import FSDP
+
+_PHASES = ("at_rest", "sample", "reference", "signals", "old_policy", "update", "optimizer", "validate")
+
+
+def simulate_step(
+    trainer: Trainer, module: GRPO, batches: list[PromptBatch], workload: Workload, device: Device
+) -> dict[str, Cost]:
+    """The cost of each phase on one GPU, once the optimiser has its state.
+
+    Args:
+        trainer: Has the run's strategy and ranks, on the CPU.
+        module: Has loaded no weights. It cannot be used afterwards.
+        batches: One for training, and one for validation if the run has that.
+        workload: Makes up the answers.
+        device: What each rank runs on.
+    """
+    count = trainer.num_nodes * trainer.num_devices
+    loaders = [DataLoader([batch], batch_size=None, collate_fn=lambda each: each) for batch in batches]  # type: ignore[arg-type,var-annotated]
+    with ExitStack() as stack:
+        if trainer._accelerator_connector.is_distributed:
+            stack.enter_context(fake_process_group(count))
+        ledger = stack.enter_context(simulated(device))
+        strategy = trainer.strategy
+        strategy._launcher = None  # no process is started
+        if isinstance(strategy, DDPStrategy):
+            strategy._ddp_kwargs["init_sync"] = False
+        copies = count // (strategy.shard_size or trainer.num_devices) if isinstance(strategy, FSDP) else count
+        repeats = Repeats(ledger, last_differs=copies > 1)
+        module.sampler = stand_in(module.sampler, workload, repeats, device.capacity)
+        for runner in module.rewards._runners.values():
+            stack.enter_context(patch.object(runner, "scores", _alternating))
+        stack.enter_context(patch.object(AutoModelForImageTextToText, "from_pretrained", partial(_weightless, module)))
+        # Each rank has for this one what this one has for it.
+        stack.enter_context(patch.object(Ranks, "_deliver", lambda _, values: values))
+        module.policy_options.feature_cache_gb = 0  # it is in host memory, and serves only later epochs
+        trainer.callbacks.append(_Instruments(repeats, stack))  # type: ignore[attr-defined]
+        trainer.fit_loop.epoch_loop.max_steps = module.minibatches * module.passes
+        trainer.fit(module, *loaders)
+    phases = {name: ledger.phases[name] for name in _PHASES if name in ledger.phases}
+    if not phases["old_policy"].flops:  # it only found that no pass is needed
+        phases["update"].add(phases.pop("old_policy"))
+    return phases
+
+
+def _weightless(module: GRPO, name: str, dtype: torch.dtype | str, **_: Any) -> tuple[Any, dict[str, Any]]:
+    """In the place of ``from_pretrained``. Under FSDP, this is only the copy in host memory that rank 0 hands out."""
+    config = deepcopy(module.preparer.adapter.config)
+    with torch.device("meta"):
+        model = AutoModelForImageTextToText.from_config(config, dtype=None if dtype == "auto" else dtype)
+    if dtype != "auto":
+        model.to_empty(device=torch.device("cpu")).tie_weights()
+    return model, {"missing_keys": []}
+
+
+def _alternating(completions: Any) -> list[Score]:
+    """In the place of a reward. No group ties, so every answer is learnt from."""
+    return [Score(float(number % 2), tokens={}) for number in range(len(completions))]
+
+
+class _Instruments(Callback):
+    """Names the phases of the module's loop, and has its repeated work run once."""
+
+    def __init__(self, repeats: Repeats, patches: ExitStack) -> None:
+        self.repeats = repeats
+        self.ledger: Ledger = repeats.ledger
+        self.patches = patches
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        if isinstance(trainer.strategy.model, DistributedDataParallel):
+            trainer.strategy.model.register_comm_hook(None, _all_reduce)
+        _warm_up(trainer.optimizers[0])
+        self.ledger.phases["at_rest"].peak = self.ledger.held
+        repeats = self.repeats
+        self._wrap(module.policy.adapter, "encode", repeats.encode)
+        for policy in (module.policy, *module._references):
+            self._wrap(policy, "score", partial(repeats.score, policy))
+            self._wrap(policy, "divergence", partial(repeats.divergence, policy))
+        self._wrap(gradient, "accumulating", repeats.accumulating)
+        self._wrap(module, "manual_backward", repeats.backward)
+        self._wrap(module._gradient, "accumulate", repeats.accumulate)
+        self._wrap(module, "_step_optimizer", repeats.step)
+        self._wrap(module, "_running", self._running)
+        for method, phase in [
+            ("training_step", "update"),
+            ("_sample", "sample"),
+            ("_measure_old_policy", "old_policy"),
+            ("_step_optimizer", "optimizer"),
+            ("_evaluate", "validate"),
+        ]:
+            self._wrap(module, method, partial(self._in_phase, phase))
+
+    def _wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        if hasattr(owner, name) or name != "encode":  # a model without an adapter has no tower of its own
+            self.patches.enter_context(patch.object(owner, name, partial(wrapper, getattr(owner, name))))
+
+    def _in_phase(self, phase: str, work: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self.ledger.phase(phase):
+            return work(*args, **kwargs)
+
+    @contextmanager
+    def _running(self, running: Any, reference: bool) -> Iterator[Any]:
+        with self.ledger.phase("reference" if reference else "signals"), running(reference) as model:
+            yield model
+
+
+def _warm_up(optimizer: torch.optim.Optimizer) -> None:
+    """An optimiser makes its state in its first step, and every later step must live with that."""
+    for group in optimizer.param_groups:
+        for weight in group["params"]:
+            weight.grad = torch.empty_like(weight)
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def _all_reduce(_: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """DDP's own would ask the fake process group for the result."""
+    dist.all_reduce(bucket.buffer())
+    done: torch.futures.Future[torch.Tensor] = torch.futures.Future()
+    done.set_result(bucket.buffer())
+    return done

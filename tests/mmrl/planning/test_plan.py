@@ -1,0 +1,135 @@
+import json
+from functools import cache
+from itertools import accumulate
+from pathlib import Path
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from mmrl.cli import main
+from mmrl.planning.repeats import Repeats
+from tests.helpers import doc_commands, doc_examples, picture, write_jsonl
+from tests.shapes import save_shape
+
+GIB = 2**30
+FSDP = "--trainer.strategy fsdp --trainer.devices 8 --trainer.precision bf16-mixed"
+SHORT = "--data.batch_size 2 --model.group_size 2 --model.max_new_tokens 40 --media_size 56x56"
+
+
+@pytest.fixture(scope="module")
+def shape(tmp_path_factory):
+    """Gives a folder with a config and a processor, and no weights."""
+    return cache(lambda size: save_shape(size, tmp_path_factory.mktemp(size)))
+
+
+@pytest.fixture
+def plan(shape, capsys):
+    """Gives the JSON of a plan, with the rest of what was printed as ``text``."""
+
+    def run(words, size="small"):
+        main(["plan", "--json", "--model.model_name", shape(size), *words.split()])
+        printed = capsys.readouterr()
+        return {**json.loads(printed.out), "text": printed.err}
+
+    return run
+
+
+def test_a_micro_batch_of_3b_takes_few_operations(plan):
+    whole = "--model.freeze_vision false --model.gradient_checkpointing true --model.micro_batch_tokens 16384"
+    batch = "--data.batch_size 6 --model.group_size 5 --answer_tokens 400 --media_size 600x450 --text_tokens 114"
+    found = plan(f"{FSDP} {whole} {batch} --model.sampler vllm", "3B")
+    assert "6 prompts of 450 tokens" in found["text"]  # with their answers, 14,700
+    update, weights = found["phases"]["update"], 3.75e9
+    assert update["device_ops"] < 20_000
+    # Each of 8 ranks holds its share of the weights and of Adam's two moments, in float32.
+    assert found["phases"]["at_rest"]["peak_gib"] == pytest.approx(12 * weights / 8 / GIB, rel=0.01)
+    # It sends 7/8 of: the weights in bf16, the blocks again for the backward pass, and the gradient in float32.
+    assert update["sent_gb"] == pytest.approx(7 / 8 * (2 * weights + 2 * 2.77e9 + 4 * weights) / 1e9, rel=0.01)
+
+
+def test_the_peak_is_that_of_a_real_run(tmp_path, plan, mmrl):
+    """The real run is measured by torch's allocator. Its activations take about as much as its weights and Adam."""
+    model = save_shape("small", tmp_path / "model", weights=True)
+    for number in range(2):
+        picture(number, 448, 448).save(tmp_path / f"{number}.png")
+    records = [{"problem": "<image>" + "a" * 70, "images": [f"{number}.png"], "answer": "1"} for number in range(2)]
+    words = (
+        "--model.kl_coef 0.01 --model.freeze_vision false --model.micro_batch_tokens 2048 --model.group_size 16 "
+        "--model.min_new_tokens 8 --model.max_new_tokens 8 --data.batch_size 2 --data.num_workers 0 "
+        f"--data.train {write_jsonl(tmp_path / 'data.jsonl', records)} --trainer.max_steps 2 "
+        "--trainer.logger false --trainer.enable_checkpointing false"
+    )
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        assert mmrl("fit", "--model.model_name", model, *words.split(), "--trainer.accelerator", "cpu")[0] == 0
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    measured = max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+    # The second is a GPU's path, but for the attention kernel that a CPU lacks.
+    for path in ("--trainer.accelerator cpu", "--model.speedups.varlen_attention false"):
+        planned = plan(f"{words} {path} --media_size 448x448 --text_tokens 94")
+        assert planned["peak_gib"] == pytest.approx(measured / GIB, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        f"--model VPPO --model.kl_coef 0.1 --model.freeze_vision false {FSDP} --trainer.devices 2 --trainer.num_nodes 2",
+        "--model PEPO --trainer.devices 2 --model.minibatches 4",
+    ],
+)
+def test_work_that_is_multiplied_costs_what_it_would_if_it_ran(options, plan, monkeypatch):
+    words = f"{options} {SHORT} --data.batch_size 4 --model.micro_batch_tokens 150 --model.max_new_tokens 4"
+    multiplied = plan(words)["phases"]
+    monkeypatch.setattr(Repeats, "once", lambda self, key, work, instead=None: work())
+    run = plan(words)["phases"]
+    assert list(run) == list(multiplied)
+    for name, figures in run.items():
+        assert multiplied[name] == pytest.approx(figures, rel=0.02), name
+
+
+def test_native_sampling_waits_once_in_16_tokens(plan):
+    short, long = (plan(f"{SHORT} --model.max_new_tokens 330 --answer_tokens {n}")["phases"] for n in (160, 320))
+    assert long["sample"]["host_syncs"] - short["sample"]["host_syncs"] == 160 / 16
+    assert long["sample"]["tflop"] > 1.5 * short["sample"]["tflop"]
+
+
+@pytest.mark.parametrize(
+    ("options", "setting"),
+    [
+        ("--gpu_gib 0.06", "--trainer.strategy fsdp"),
+        ("--gpu_gib 0.2 --model.max_new_tokens 2000 --model.sampler vllm", "--model.gradient_checkpointing true"),
+        ("--gpu_gib 0.3 --model.sampler vllm --model.sampler.gpu_memory_utilization 0.9", "gpu_memory_utilization 0.7"),
+    ],
+)
+def test_a_run_that_does_not_fit_names_what_to_change(options, setting, plan):
+    found = plan(f"{SHORT} {options}")
+    assert not found["fits"]
+    assert setting in found["text"].partition("It does not fit")[2]
+
+
+def test_the_page_shows_what_is_printed_and_no_file_is_written(shape, mmrl, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    words = [*doc_commands("plan.md")[0], "--model.model_name", shape("small"), *SHORT.split()]
+    status, printed = mmrl(*words, "--data.batch_size", 4, "--ckpt_path", "absent.ckpt")
+    table = doc_examples("plan.md", "text")[0].split("\n\n")[1].splitlines()
+    assert status == 0
+    assert [line.split()[0] for line in printed.split("\n\n")[1].splitlines()] == [line.split()[0] for line in table]
+    assert "vLLM: its memory is taken to be its share of the GPU, 48.0 GiB" in printed
+    assert not list(Path().iterdir())
+    assert not torch.distributed.is_initialized()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--media_size 600", "--media_size must be like 600x450"),
+        ("--answer_tokens 513", "above --model.max_new_tokens"),
+        ("--model.max_prompt_tokens 100", "Lower --text_tokens"),
+        ("--model.group_sise 4", "Did you mean model.group_size?"),
+        ("--model.sampler vllm --model.sampler.tensor_parallel_size 2", "must divide the number of ranks"),
+    ],
+)
+def test_bad_options_are_named(options, message, shape, mmrl):
+    status, printed = mmrl("plan", "--model.model_name", shape("small"), *options.split())
+    assert status == 1
+    assert message in printed
