@@ -81,7 +81,7 @@ class PlannerCLI(TrainerCLI):
         # The others only watch and write.
         given_callbacks = _listed(given.callbacks)
         hooked = [*having("on_after_credit", given_callbacks), *having("loss_term", given_callbacks)]
-        trainer.callbacks = [each for each in given_callbacks if each in hooked or getattr(each, "needs", ())]  # type: ignore[attr-defined]
+        trainer.callbacks = [each for each in given_callbacks if each in hooked or hasattr(each, "needs")]  # type: ignore[attr-defined]
         return trainer
 
     def plan(self, workload: Workload, gpu_gib: float) -> Plan:
@@ -93,7 +93,7 @@ class PlannerCLI(TrainerCLI):
         )
         device = Device(int(gpu_gib * GIB), self._on_gpus)
         with _quiet():
-            plan = make_plan(self.trainer, self.model, self.datamodule, workload, device)  # type: ignore[arg-type]
+            plan = make_plan(self.trainer, self.model, self.datamodule, workload, device)
         plan.not_run += self._not_run
         return plan
 

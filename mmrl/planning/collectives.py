@@ -48,7 +48,7 @@ def bytes_sent(op: Operation, args: Sequence[Any], result: Any) -> int:
     """What each rank of a ring sends: all of the whole tensor but one rank's part, and that twice in an all-reduce."""
     named = dict(zip((each.name for each in op.func._schema.arguments), args, strict=False))
     if group := named.get("group_name"):
-        count = (_resolve_process_group(group) if isinstance(group, str) else group).size()
+        count = (_resolve_process_group(group) if isinstance(group, str) else group).size()  # type: ignore[arg-type]
     elif isinstance(named.get("process_group"), torch.ScriptObject):
         count = dist.ProcessGroup.unbox(named["process_group"]).size()
     else:

@@ -40,7 +40,7 @@ class FakeTensor(Tensor):
 
 
 def fake(shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None) -> Tensor:
-    return Tensor._make_wrapper_subclass(FakeTensor, shape, strides, dtype=dtype, device="cpu")
+    return Tensor._make_wrapper_subclass(FakeTensor, shape, strides, dtype=dtype, device=torch.device("cpu"))
 
 
 @dataclass(frozen=True)
@@ -208,5 +208,5 @@ def _result(shape: Sequence[int], strides: Sequence[int] | None, dtype: torch.dt
 
 def _zeros(shape: Sequence[int], strides: Sequence[int] | None, dtype: torch.dtype) -> Tensor:
     blank = torch.empty(shape, dtype=dtype) if strides is None else torch.empty_strided(shape, strides, dtype=dtype)
-    blank.untyped_storage().fill_(0)
+    blank.untyped_storage().fill_(0)  # type: ignore[attr-defined]
     return blank

@@ -27,7 +27,7 @@ def flops_of(op: Operation, args: Sequence[Any], kwargs: dict[str, Any], result:
         return flop_registry[op.packet](*args, **kwargs, out_val=result) if op.packet in flop_registry else 0
     given = dict(zip((each.name for each in op.func._schema.arguments), args, strict=False)) | kwargs
     query, causal = given["query"], given.get("is_causal", given.get("custom_mask_type"))
-    starts = [given.get(f"cum_seq_{side}", given.get(f"cu_seqlens_{side}")) for side in "qk"]
+    starts: list[Any] = [given.get(f"cum_seq_{side}", given.get(f"cu_seqlens_{side}")) for side in "qk"]
     if starts[0] is None:  # SDPA, on [batch head token dim]
         queries, keys = torch.tensor(query.shape[2]), torch.tensor(given["key"].shape[2])
         width = query.numel() // query.shape[2]

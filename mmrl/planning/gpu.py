@@ -26,7 +26,7 @@ _PLAIN = {Tensor, FakeTensor, torch.nn.Parameter}
 _INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 # The simulated GPU is called "cpu" too. A tensor on the host gives this very object as its device.
 _HOST = torch.device("cpu")
-_DEVICE_OF = Tensor.device.__get__  # type: ignore[attr-defined]
+_DEVICE_OF = Tensor.device.__get__
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,7 @@ def make_plan(trainer: Trainer, module: GRPO, data: Any, workload: Workload, dev
     batches = [PromptBatch(unlike(prompt, size), [], False) for size in sizes]
     phases = simulate_step(trainer, module, batches, workload, device)
     assumed = (
-        f"{data.batch_size} prompts of {len(prompt):,} tokens{_media(prompt)}, "
+        f"{data.batch_size} prompt{'s' * (data.batch_size > 1)} of {len(prompt):,} tokens{_media(prompt)}, "
         f"each with {module.sampling.group_size} answers of {length:,}"
     )
     changes = list(advice(trainer, module, sampler, phases, device))
@@ -82,9 +82,10 @@ def _not_run(module: GRPO, sampler: Sampler, capacity: int) -> Iterator[str]:
     if isinstance(sampler, NativeSampler):
         yield "Decoding: one token ran, and was multiplied. Its operations are those before compiling and CUDA graphs."
     elif isinstance(sampler, VLLMSampler):
+        share = sampler.gpu_memory_utilization * capacity / GIB
         yield (
-            f"vLLM: its memory is taken to be its share of the GPU, {sampler.gpu_memory_utilization * capacity / GIB:.1f}"
-            " GiB, and its work is left out. Without vLLM the run samples natively: see --model.sampler native."
+            f"vLLM: its memory is taken to be its share of the GPU, {share:.1f} GiB, and its work is left out. "
+            "To plan for a machine without vLLM, add --model.sampler native."
         )
     elif isinstance(sampler, VLLMServerSampler):
         yield "The vLLM server: only the gathering of weights for it is counted."

@@ -62,7 +62,7 @@ class Repeats:
     def score(self, policy: Policy, score: Callable[..., Scores], rollouts: Rollouts, signals: Any = ()) -> Scores:
         """A micro-batch's forward pass."""
         learning = torch.is_grad_enabled()
-        key = ("score", policy, learning, tuple(signals), self._shape(rollouts))
+        key: Hashable = ("score", policy, learning, tuple(signals), self._shape(rollouts))
         if learning:
             key = self._micro_batch = (*self._micro_batch, key)
         else:

@@ -63,7 +63,7 @@ def simulate_step(
         module.policy_options.feature_cache_gb = 0  # it is in host memory, and serves only later epochs
         trainer.callbacks.append(_Instruments(repeats, stack))  # type: ignore[attr-defined]
         trainer.fit_loop.epoch_loop.max_steps = module.minibatches * module.passes
-        trainer.fit(module, *loaders)
+        trainer.fit(module, loaders[0], loaders[1:] or None)
     phases = {name: ledger.phases[name] for name in _PHASES if name in ledger.phases}
     if not phases["old_policy"].flops:  # it only found that no pass is needed
         phases["update"].add(phases.pop("old_policy"))

@@ -105,10 +105,10 @@ class _BySegment:
 
     def __call__(self, query: Queries, key: Keys, value: Keys, scale: float) -> Queries:
         queries, keys, values = (states.split(self.forest.lengths) for states in (query, key, value))
-        outputs = [
-            self._causal(queries[lineage[-1]], *(_joined([x[n] for n in lineage]) for x in (keys, values)), scale)
-            for lineage in self.forest.lineages
-        ]
+        outputs = []
+        for lineage in self.forest.lineages:
+            key, value = (_joined([states[number] for number in lineage]) for states in (keys, values))
+            outputs.append(self._causal(queries[lineage[-1]], key, value, scale))
         return _joined(outputs)
 
     def _causal(self, query: Queries, key: Keys, value: Keys, scale: float) -> Queries:

@@ -14,10 +14,13 @@ from mmrl.utils.devices import free_memory, is_accelerator
 
 # Up to this many rows, the CPU's BLAS is as fast with the weight as the first operand, and on some twice as fast.
 _WEIGHT_FIRST = 48
-# Without AVX-512 it first copies the whole weight, on one thread, which costs more than a product with so few rows.
-# A batch of thin slices is read in place, by all threads.
-_IN_SLICES = 12 if torch.backends.cpu.get_cpu_capability() == "AVX2" else 0
+# MKL first copies the whole weight, which costs more than a product with so few rows. A batch of thin slices is read in
+# place, by all threads.
+_HAS_MKL = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+_IN_SLICES = 12 if _HAS_MKL else 0
 _SLICE = 16
+# Faster still is to keep MKL's copy, which serves one number of rows. Making it costs what it saves in so many calls.
+_CALLS_BEFORE_PACKING = 8
 
 
 def _linear(layer: nn.Linear, inputs: Float[Tensor, "*row in"]) -> Float[Tensor, "*row out"]:
@@ -31,6 +34,26 @@ def _linear(layer: nn.Linear, inputs: Float[Tensor, "*row in"]) -> Float[Tensor,
         return nn.Linear.forward(layer, inputs)
     outputs = outputs.contiguous().view(*inputs.shape[:-1], -1)
     return outputs if layer.bias is None else outputs + layer.bias
+
+
+class _Packing:
+    """The forward of a trained layer, whose packed weight takes the room that its gradient will."""
+
+    def __init__(self, layer: nn.Linear) -> None:
+        self.layer, self.weight, self.bias = layer, layer.weight, layer.bias
+        self.rows = self.calls = 0
+        self.packed: Tensor | None = None
+
+    def __call__(self, inputs: Float[Tensor, "*row in"]) -> Float[Tensor, "*row out"]:
+        rows = inputs.numel() // inputs.shape[-1]
+        if rows != self.rows:
+            self.rows, self.calls, self.packed = rows, 0, None
+        if self.packed is None:
+            self.calls += 1
+            if self.calls <= _CALLS_BEFORE_PACKING or not 1 < rows <= _WEIGHT_FIRST:
+                return _linear(self.layer, inputs)
+            self.packed = torch.ops.mkl._mkl_reorder_linear_weight(self.weight, rows)
+        return torch.ops.mkl._mkl_linear.default(inputs, self.packed, self.weight, self.bias, rows)
 
 
 @contextmanager
@@ -70,7 +93,8 @@ def _on_a_cpu(model: nn.Module, device: torch.device) -> Iterator[None]:
     modules = [] if is_accelerator(device) else model.modules()
     layers: list[Any] = [m for m in modules if type(m) is nn.Linear and m.weight.dtype == torch.float32]
     for layer in layers:
-        layer.forward = partial(_linear, layer)
+        whole_and_trained = type(layer.weight) is nn.Parameter and layer.weight.requires_grad
+        layer.forward = _Packing(layer) if _HAS_MKL and whole_and_trained else partial(_linear, layer)
     try:
         yield
     finally:

@@ -1,5 +1,7 @@
 """The key-value cache for sampling. A prompt's keys are kept once, and each answer has a place for its own."""
 
+from __future__ import annotations  # or the shapes of inner functions would be built at each call
+
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -73,7 +75,7 @@ class KeyValueCache:
                 answers * self.max_new_tokens, torch.ones_like(answers), self.max_new_tokens, self.device
             )
 
-    def advance(self, live: Bool[Tensor, "row"]) -> list["LayerCache"]:
+    def advance(self, live: Bool[Tensor, "row"]) -> list[LayerCache]:
         """Make room for one more token in each row, and give each layer its layout. Rows not live get garbage."""
         slots = self.answers * self.max_new_tokens + self.fed
         self.fed += 1
@@ -109,12 +111,11 @@ class LayerCache(NamedTuple):
         grouped = query.unflatten(1, (key.shape[1], -1))
         shared, own = (self.prompt_keys, self.prompt_values), (self.keys, self.values)
         if isinstance(self.reading, _Grid):
-            return _by_products(grouped, *shared, *own, *self.reading, scale).flatten(1, 2)
+            attend = _as_an_operator if torch.compiler.is_compiling() else _by_products
+            return attend(grouped, *shared, *own, *self.reading, scale).flatten(1, 2)
         return attend_in_splits(grouped, [(*shared, self.reading[0]), (*own, self.reading[1])], scale).flatten(1, 2)
 
 
-# An operator of its own, since on a CPU the shapes within it depend on how many tokens have been fed.
-@torch.library.custom_op("mmrl::decode_attention_by_products", mutates_args=())
 def _by_products(
     query: Tensor,
     prompt_keys: Tensor,
@@ -157,6 +158,11 @@ def _by_products(
     return output.transpose(0, 1).contiguous()
 
 
-@_by_products.register_fake
+# For the compiler, since on a CPU the shapes within it depend on how many tokens have been fed. Eager code does without,
+# as the call costs about as much as the work.
+_as_an_operator = torch.library.custom_op("mmrl::decode_attention_by_products", _by_products, mutates_args=())
+
+
+@_as_an_operator.register_fake
 def _(query: Tensor, *_: Any) -> Tensor:
     return query.new_empty(query.shape)

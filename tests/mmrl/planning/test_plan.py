@@ -1,4 +1,5 @@
 import json
+import re
 from functools import cache
 from itertools import accumulate
 from pathlib import Path
@@ -8,6 +9,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from mmrl.cli import main
+from mmrl.cli.recipes import recipes
 from mmrl.planning.repeats import Repeats
 from tests.helpers import doc_commands, doc_examples, picture, write_jsonl
 from tests.shapes import save_shape
@@ -28,7 +30,7 @@ def plan(shape, capsys):
     """Gives the JSON of a plan, with the rest of what was printed as ``text``."""
 
     def run(words, size="small"):
-        main(["plan", "--json", "--model.model_name", shape(size), *words.split()])
+        main(["plan", "--json", *words.split(), "--model.model_name", shape(size)])
         printed = capsys.readouterr()
         return {**json.loads(printed.out), "text": printed.err}
 
@@ -46,6 +48,13 @@ def test_a_micro_batch_of_3b_takes_few_operations(plan):
     assert found["phases"]["at_rest"]["peak_gib"] == pytest.approx(12 * weights / 8 / GIB, rel=0.01)
     # It sends 7/8 of: the weights in bf16, the blocks again for the backward pass, and the gradient in float32.
     assert update["sent_gb"] == pytest.approx(7 / 8 * (2 * weights + 2 * 2.77e9 + 4 * weights) / 1e9, rel=0.01)
+
+
+@pytest.mark.parametrize("recipe", [name for name in recipes() if "quickstart" not in name])
+def test_every_gpu_recipe_takes_under_70_gib(recipe, plan):
+    found = plan(f"--config {recipe}", re.search(r"model_name: .*?(\d+B)", recipes()[recipe].read_text())[1])
+    assert found["fits"]
+    assert found["phases"]["at_rest"]["peak_gib"] < found["phases"]["update"]["peak_gib"] <= found["peak_gib"] < 70
 
 
 def test_the_peak_is_that_of_a_real_run(tmp_path, plan, mmrl):
@@ -73,7 +82,8 @@ def test_the_peak_is_that_of_a_real_run(tmp_path, plan, mmrl):
 @pytest.mark.parametrize(
     "options",
     [
-        f"--model VPPO --model.kl_coef 0.1 --model.freeze_vision false {FSDP} --trainer.devices 2 --trainer.num_nodes 2",
+        f"--model VPPO --model.kl_coef 0.1 --model.freeze_vision false {FSDP} --trainer.devices 2 "
+        "--trainer.num_nodes 2",
         "--model PEPO --trainer.devices 2 --model.minibatches 4",
     ],
 )

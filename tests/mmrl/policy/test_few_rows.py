@@ -15,7 +15,7 @@ CPU = torch.device("cpu")
 
 
 class Operations(TorchDispatchMode):
-    """Counts casts of matrices."""
+    """Counts operators, and casts of matrices."""
 
     def __init__(self):
         super().__init__()
@@ -23,6 +23,7 @@ class Operations(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         name = operation.overloadpacket.__name__
+        self.counts[name] += 1
         self.counts["casts"] += name == "_to_copy" and isinstance(args[0], nn.Parameter) and args[0].ndim == 2
         return operation(*args, **kwargs or {})
 
@@ -40,6 +41,21 @@ def test_every_way_to_multiply_gives_the_layers_output(width, bias, in_slices, m
             found = layer(inputs)
         assert "forward" not in vars(layer)
         torch.testing.assert_close(found, layer(inputs))
+
+
+@pytest.mark.skipif(not module._HAS_MKL, reason="needs MKL")
+@pytest.mark.parametrize(("trained", "bias"), [(True, True), (True, False), (False, True)])
+@torch.no_grad()
+def test_a_trained_weight_is_packed_once_for_each_lasting_number_of_rows(trained, bias):
+    torch.manual_seed(0)
+    layer = nn.Linear(24, 20, bias).requires_grad_(trained)
+    inputs = [torch.randn(rows, 1, 24) for rows in [8] * 12 + [7] * 3 + [5] * 12 + [1] * 12]
+    for _ in range(2):
+        with few_rows(layer, CPU), Operations() as seen:
+            found = [layer(each) for each in inputs]
+        assert seen.counts["_mkl_reorder_linear_weight"] == 2 * trained
+        torch.testing.assert_close(found, [layer(each) for each in inputs])
+        layer.weight.neg_()  # as an update would
 
 
 def counts_by_length(policy):
