@@ -158,8 +158,8 @@ def _by_products(
     return output.transpose(0, 1).contiguous()
 
 
-# For the compiler, since on a CPU the shapes within it depend on how many tokens have been fed. Eager code does without,
-# as the call costs about as much as the work.
+# For the compiler, since on a CPU the shapes within it depend on how many tokens have been fed. Eager code does
+# without, as the call costs about as much as the work.
 _as_an_operator = torch.library.custom_op("mmrl::decode_attention_by_products", _by_products, mutates_args=())
 
 
