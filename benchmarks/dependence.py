@@ -11,7 +11,7 @@ from mmrl.datamodules import load_image, load_video, read_samples
 from mmrl.pages.explanation import completion_ids, given_answer, temporal_dependence, visual_dependence
 from mmrl.policy.loading import load_adapter, load_policy
 from mmrl.policy.policy import PolicyOptions
-from mmrl.rollouts import Sampling
+from mmrl.records.rollouts import Sampling
 
 MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 

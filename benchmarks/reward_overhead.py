@@ -7,9 +7,9 @@ from pathlib import Path
 
 import psutil
 
+from mmrl.records.sample import Sample
 from mmrl.rewards import Completion, FunctionReward
-from mmrl.rewards.running import Runner, TimedRunner
-from mmrl.sample import Sample
+from mmrl.rewards.runtime.runner import Runner, TimedRunner
 
 SOURCE = """
 def one_at_a_time(solution_str): return len(solution_str)

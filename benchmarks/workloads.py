@@ -55,7 +55,7 @@ class Workload:
     def sample(self, prompt: int) -> Any:
         """For mmrl. Frames are a clip only for SmolVLM: Qwen would merge them in pairs, and do less work than TRL."""
         from mmrl import Sample
-        from mmrl.clip import Clip
+        from mmrl.records.clip import Clip
 
         pictures, as_clip = self.pictures(prompt), self.frames > 1 and self.is_smolvlm
         marks = [{"type": "video"}] if as_clip else [{"type": "image"}] * self.frames

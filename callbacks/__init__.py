@@ -1,19 +1,19 @@
 """Callbacks. The ``mmrl`` command adds the logs and monitors by itself; in Python, give them to the Trainer."""
 
-from .checkpoint import LastCheckpoint
-from .collapse import CollapseGuard
-from .completions import CompletionsLog
-from .covariance import ClipCov, KLCov
-from .entropy_bonus import AdaptiveEntropyBonus
-from .gap import SamplerGapMonitor
-from .minimisation import EntropyMinimisation
-from .progress import ProgressBar
-from .report import RunReport
-from .requeue import SlurmRequeue
-from .stare import STARE
-from .summary import RunSummary
-from .top_entropy import TopEntropyMask
-from .waste import RolloutMonitor
+from .entropy.bonus import AdaptiveEntropyBonus
+from .entropy.collapse import CollapseGuard
+from .entropy.covariance import ClipCov, KLCov
+from .entropy.minimisation import EntropyMinimisation
+from .entropy.stare import STARE
+from .entropy.top_entropy import TopEntropyMask
+from .run.checkpoint import LastCheckpoint
+from .run.completions import CompletionsLog
+from .run.progress import ProgressBar
+from .run.report import RunReport
+from .run.requeue import SlurmRequeue
+from .run.rollout_monitor import RolloutMonitor
+from .run.sampler_gap import SamplerGapMonitor
+from .run.summary import RunSummary
 
 __all__ = [
     "STARE",

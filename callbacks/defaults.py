@@ -6,18 +6,18 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.callbacks import ProgressBar as AnyProgressBar
 
-from mmrl.errors import require
 from mmrl.scaling.slurm import job_id
+from mmrl.utils.errors import require
 
-from .checkpoint import LastCheckpoint
-from .completions import CompletionsLog
-from .conflicts import listed_twice
-from .gap import SamplerGapMonitor
-from .progress import ProgressBar
-from .report import RunReport
-from .requeue import SlurmRequeue
-from .summary import RunSummary
-from .waste import RolloutMonitor
+from .entropy.conflicts import listed_twice
+from .run.checkpoint import LastCheckpoint
+from .run.completions import CompletionsLog
+from .run.progress import ProgressBar
+from .run.report import RunReport
+from .run.requeue import SlurmRequeue
+from .run.rollout_monitor import RolloutMonitor
+from .run.sampler_gap import SamplerGapMonitor
+from .run.summary import RunSummary
 
 
 def with_defaults(callbacks: list[Callback], trainer: Any) -> list[Callback]:

@@ -1,9 +1,9 @@
 """DataModules, and the readers behind them."""
 
 from .image import ImageDataModule
-from .images import load_image
-from .sources import read_samples
+from .media.load_image import load_image
+from .media.load_video import load_video
+from .samples import read_samples
 from .video import VideoDataModule
-from .videos import load_video
 
 __all__ = ["ImageDataModule", "VideoDataModule", "load_image", "load_video", "read_samples"]

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from hashlib import blake2b
 from pathlib import Path
 
-from mmrl.errors import ConfigError, brief
-from mmrl.formats import FORMAT_VERSION
+from mmrl.utils.errors import ConfigError, brief
+from mmrl.utils.formats import FORMAT_VERSION
 
 
 def cached(name: str, write: Callable[[Path], object]) -> Path:

@@ -7,16 +7,16 @@ from weakref import WeakSet
 
 from lightning.pytorch import LightningDataModule
 
-from mmrl.errors import ConfigError, RecordError, require
-from mmrl.sample import Sample
+from mmrl.records.sample import Sample
+from mmrl.utils.errors import ConfigError, RecordError, require
 
-from .fields import Columns
+from .layouts.fields import Columns
+from .layouts.templates import Wording
 from .loader import PromptLoader
+from .media.load_video import ClipReader
 from .mixing import open_split
 from .prompts import PromptDataset, refuse_clips
-from .sources import spread
-from .videos import ClipReader
-from .wording import Wording
+from .samples import spread
 
 Source = list[dict[str, Any] | str] | str
 

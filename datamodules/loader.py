@@ -8,9 +8,9 @@ import torch
 from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader
 
-from mmrl.errors import RecordError, require
-from mmrl.prompt import PromptBatch
-from mmrl.seeds import derive_seed, generator
+from mmrl.records.prompt import PromptBatch
+from mmrl.utils.errors import RecordError, require
+from mmrl.utils.seeds import derive_seed, generator
 
 from .prompts import PromptDataset
 

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from mmrl.errors import require, suggestion
-from mmrl.sample import Sample
+from mmrl.records.sample import Sample
+from mmrl.utils.errors import require, suggestion
 
-from .sources import LazySamples, read_samples
-from .wording import Wording
+from .layouts.templates import Wording
+from .samples import LazySamples, read_samples
 
 _KEYS = ("path", "weight", "media_root", "columns", "encoding", "system_prompt", "prompt_template")
 _LONGEST_EPOCH = 100_000_000

@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING
 from PIL.Image import Image
 from torch.utils.data import Dataset
 
-from mmrl.clip import Clip
-from mmrl.errors import MMRLError, RecordError, require
-from mmrl.prompt import Prompt, PromptBatch
-from mmrl.sample import Sample
+from mmrl.records.clip import Clip
+from mmrl.records.prompt import Prompt, PromptBatch
+from mmrl.records.sample import Sample
+from mmrl.utils.errors import MMRLError, RecordError, require
 
-from .fetching import with_local_media
-from .images import load_image
-from .videos import ClipReader
-from .wording import Wording
+from .layouts.templates import Wording
+from .media.download import with_local_media
+from .media.load_image import load_image
+from .media.load_video import ClipReader
 
 if TYPE_CHECKING:  # it brings in transformers, which reading records does without
-    from mmrl.preparing import Preparer
+    from mmrl.policy.preparer import Preparer
 
 
 def refuse_clips(sample: Sample) -> None:

@@ -5,10 +5,10 @@ from typing import Any, Literal
 
 from lightning.pytorch.utilities import rank_zero_info
 
-from mmrl.errors import require
+from mmrl.utils.errors import require
 
 from .image import ImageDataModule, Source
-from .videos import ClipReader
+from .media.load_video import ClipReader
 
 
 class VideoDataModule(ImageDataModule):

@@ -1,17 +1,20 @@
 """Reinforcement learning for vision-language models, with per-token credit."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from mmrl.utils.moved import MovedModules
+
 if TYPE_CHECKING:
-    from mmrl.errors import MMRLError
-    from mmrl.hooks import TokenCallback
     from mmrl.modules import DAPO, GRPO, PAPO, PEPO, PGPO, TGRPO, VPPO, Perceval, VideoKTR
     from mmrl.policy.lora import LoRA
     from mmrl.policy.speedups.kernels import Speedups
-    from mmrl.rollouts import Rollouts
-    from mmrl.sample import Sample
+    from mmrl.records.rollouts import Rollouts
+    from mmrl.records.sample import Sample
     from mmrl.scaling.strategy import FSDP
+    from mmrl.training.hooks import TokenCallback
+    from mmrl.utils.errors import MMRLError
 
 __all__ = [
     "DAPO",
@@ -35,12 +38,14 @@ __all__ = [
 _HOMES = {
     "FSDP": "mmrl.scaling.strategy",
     "LoRA": "mmrl.policy.lora",
-    "MMRLError": "mmrl.errors",
-    "Rollouts": "mmrl.rollouts",
-    "Sample": "mmrl.sample",
+    "MMRLError": "mmrl.utils.errors",
+    "Rollouts": "mmrl.records.rollouts",
+    "Sample": "mmrl.records.sample",
     "Speedups": "mmrl.policy.speedups.kernels",
-    "TokenCallback": "mmrl.hooks",
+    "TokenCallback": "mmrl.training.hooks",
 }
+
+sys.meta_path.append(MovedModules())
 
 
 def __getattr__(name: str) -> Any:

@@ -4,9 +4,9 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from mmrl.errors import require
-from mmrl.masked import ROUNDING, pooled
-from mmrl.part import Part
+from mmrl.records.part import Part
+from mmrl.utils.errors import require
+from mmrl.utils.masked import ROUNDING, pooled
 
 __all__ = ["RLOO", "GroupAdvantage", "UnscaledAdvantage"]
 

@@ -8,11 +8,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mmrl.errors import require
-from mmrl.part import Part
-from mmrl.prompt import Prompt
-from mmrl.rollouts import Rollouts
+from mmrl.records.part import Part
+from mmrl.records.prompt import Prompt
+from mmrl.records.rollouts import Rollouts
 from mmrl.signals import ShuffledFrames
+from mmrl.utils.errors import require
 
 if TYPE_CHECKING:
     from mmrl.modules import GRPO

@@ -17,10 +17,10 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
 from mmrl import Rollouts, Sample
-from mmrl.clip import Clip
 from mmrl.policy.loading import load_adapter, load_policy
 from mmrl.policy.policy import PolicyOptions
-from mmrl.prompt import Medium, Prompt
+from mmrl.records.clip import Clip
+from mmrl.records.prompt import Medium, Prompt
 from mmrl.rewards import Reward
 
 ROOT = Path(__file__).parents[1]

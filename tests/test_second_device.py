@@ -37,8 +37,8 @@ from mmrl.pages.explanation import explain
 from mmrl.policy.lora import LoRA
 from mmrl.policy.policy import SIMILARITY
 from mmrl.policy.speedups.kernels import Speedups
+from mmrl.records.rollouts import Sampling
 from mmrl.rewards import EmbeddingSimilarity
-from mmrl.rollouts import Sampling
 from mmrl.samplers import EMInfSampler, NativeSampler
 from tests import second_device
 from tests.helpers import (

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from mmrl.cli.help import TOOLS, quick_answer
-from mmrl.errors import MMRLError
+from mmrl.utils.errors import MMRLError
 
 __all__ = ["main"]
 

@@ -11,7 +11,7 @@ from importlib import import_module
 from typing import Any
 
 from mmrl.cli.help import TOOLS, refuse_unknown
-from mmrl.errors import ConfigError, MMRLError, require
+from mmrl.utils.errors import ConfigError, MMRLError, require
 
 _EXAMPLES = """\
 examples:
@@ -123,7 +123,7 @@ def _build(args: Namespace, of_run: list[str]) -> tuple[Any, Any]:
 
 def _check(module: Any, data: Any, split: str, args: Namespace, report: Callable[..., None]) -> tuple[int, list[str]]:
     """One split's record count and summary. Its problems are reported as they are found."""
-    checking = import_module("mmrl.datamodules.checking")
+    checking = import_module("mmrl.datamodules.check.records")
     source = data.sources[split]
     name = source if isinstance(source, str) else split
     preparer = module and module.preparer
@@ -142,7 +142,9 @@ def _check(module: Any, data: Any, split: str, args: Namespace, report: Callable
             bar.update(found.records)
     rows = list(_summary(total, preparer and preparer.max_prompt_tokens))
     if module is not None and args.try_rewards != 0:
-        trial = import_module("mmrl.datamodules.trial").try_rewards(module.rewards, dataset, args.try_rewards or 32)
+        trial = import_module("mmrl.datamodules.check.rewards").try_rewards(
+            module.rewards, dataset, args.try_rewards or 32
+        )
         report(trial.problems)
         rows += [("reward", line) for line in trial.lines()]
     heading = f"\n{name}: {total.records:,} records, {len(total.problems):,} bad"

@@ -11,8 +11,8 @@ from typing import Any
 import yaml
 
 from mmrl.cli.help import TOOLS, refuse_unknown
-from mmrl.errors import ConfigError, MMRLError, at_least_one, brief, require
-from mmrl.sample import Sample
+from mmrl.records.sample import Sample
+from mmrl.utils.errors import ConfigError, MMRLError, at_least_one, brief, require
 
 _EXAMPLES = """\
 examples:
@@ -119,7 +119,7 @@ def _sample(options: Namespace) -> Sample:
     readers = import_module("mmrl.datamodules")
     images = [readers.load_image(name) for name in options.image]
     clips = [readers.load_video(options.video, options.num_frames or 8, frame_rate=1)] if options.video else []
-    chat = import_module("mmrl.datamodules.chat").Chat.read(options.prompt)
+    chat = import_module("mmrl.datamodules.layouts.chat").Chat.read(options.prompt)
     chat.place({"image": len(images), "video": len(clips)})
     return Sample(chat.messages, images, clips, origin="--prompt")
 
@@ -131,7 +131,7 @@ def _explain(options: Namespace) -> Any:
     from mmrl.pages.explanation import completion_ids, explain
     from mmrl.policy.loading import load_adapter, load_policy
     from mmrl.policy.policy import PolicyOptions
-    from mmrl.rollouts import Sampling
+    from mmrl.records.rollouts import Sampling
 
     # SmolVLM's video processor remarks on every setting that is meant for its image processor.
     transformers.logging.get_logger("transformers.video_processing_utils").setLevel(transformers.logging.ERROR)

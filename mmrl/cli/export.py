@@ -5,7 +5,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from mmrl.errors import require
+from mmrl.utils.errors import require
 
 
 def run(words: list[str]) -> None:

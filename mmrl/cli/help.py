@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from importlib.metadata import version
 
 from mmrl.cli.recipes import recipes
-from mmrl.errors import ConfigError, require, suggestion
+from mmrl.utils.errors import ConfigError, require, suggestion
 
 # Each of these has a module of its name beside this one, with its own options and help.
 TOOLS = {

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from torch.optim import Optimizer
 
-from mmrl.errors import suggestion
+from mmrl.utils.errors import suggestion
 
 _NOISE = re.compile(r"Does not validate|Subtypes:|Errors:|Given value|Parser key|Expected a (path but|<class 'None)")
 _UNKNOWN_OPTION = re.compile(

@@ -11,7 +11,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from mmrl.cli.help import TOOLS
-from mmrl.errors import ConfigError, require
+from mmrl.utils.errors import ConfigError, require
 
 if TYPE_CHECKING:
     from mmrl.planning.plan import Plan

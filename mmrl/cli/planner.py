@@ -13,14 +13,14 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from mmrl.cli.trainer import TrainerCLI, _listed, _quieten
 from mmrl.datamodules import ImageDataModule
-from mmrl.errors import ConfigError, require
-from mmrl.hooks import having
 from mmrl.modules import GRPO
 from mmrl.planning.collectives import FirstRank
 from mmrl.planning.gpu import Device
 from mmrl.planning.ledger import GIB
 from mmrl.planning.plan import Plan, make_plan
 from mmrl.planning.workload import Workload
+from mmrl.training.hooks import having
+from mmrl.utils.errors import ConfigError, require
 
 _ONE_QUIET_STEP = {
     "accelerator": "cpu",

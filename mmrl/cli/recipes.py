@@ -3,7 +3,7 @@
 from importlib.resources import files
 from pathlib import Path
 
-from mmrl.errors import require, suggestion
+from mmrl.utils.errors import require, suggestion
 
 
 def recipes() -> dict[str, Path]:

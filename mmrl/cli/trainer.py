@@ -17,11 +17,11 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from mmrl.cli.messages import one_line
 from mmrl.cli.recipes import with_recipe_paths
-from mmrl.errors import ConfigError, MMRLError, brief, require
-from mmrl.formats import FORMAT_VERSION, check_format
 from mmrl.scaling.checkpoints import read_index
 from mmrl.scaling.slurm import checkpoint_before_requeue
 from mmrl.scaling.strategy import FSDP
+from mmrl.utils.errors import ConfigError, MMRLError, brief, require
+from mmrl.utils.formats import FORMAT_VERSION, check_format
 
 _TRAINER_DEFAULTS = {
     "default_root_dir": "runs",

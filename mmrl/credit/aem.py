@@ -4,9 +4,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mmrl.credit.base import TokenCredit
-from mmrl.errors import require
-from mmrl.masked import pool_mean, pool_range, row_mean
-from mmrl.rollouts import Rollouts
+from mmrl.records.rollouts import Rollouts
+from mmrl.utils.errors import require
+from mmrl.utils.masked import pool_mean, pool_range, row_mean
 
 # A group whose mean entropies lie closer than this, in nats, is left as it is.
 _LEAST_RANGE = 0.1

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from mmrl.credit.base import TokenCredit
 from mmrl.credit.checks import require_shared_prefix
-from mmrl.errors import require
-from mmrl.masked import row_softmax, row_z
-from mmrl.rollouts import Rollouts
+from mmrl.records.rollouts import Rollouts
 from mmrl.signals.attention import AttentionEntropy
+from mmrl.utils.errors import require
+from mmrl.utils.masked import row_softmax, row_z
 
 if TYPE_CHECKING:
     from mmrl.modules import GRPO

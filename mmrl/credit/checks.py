@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING
 
 from mmrl.advantages import GroupAdvantage
 from mmrl.credit.base import TokenCredit
-from mmrl.errors import require
 from mmrl.policy.adapters import ADAPTERS, FamilyAdapter
-from mmrl.probing import may_train_on
+from mmrl.training.data_checks import may_train_on
+from mmrl.utils.errors import require
 
 if TYPE_CHECKING:
     from mmrl.modules import GRPO

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from mmrl.credit.base import TokenCredit
 from mmrl.objectives.terms import k3
-from mmrl.rollouts import Rollouts
+from mmrl.records.rollouts import Rollouts
 from mmrl.signals import View, ViewKL, ViewLogp
 
 _CAP = 10.0

@@ -8,11 +8,11 @@ from torch import Tensor
 from mmrl.credit.checks import require_no_bonuses, require_tied_groups
 from mmrl.credit.delta import DelTACredit
 from mmrl.credit.outcome import ReplacingCredit
-from mmrl.errors import require
-from mmrl.masked import pool_mean
 from mmrl.objectives import BalancedMean
 from mmrl.objectives.sapo import GuardedTokenMean
-from mmrl.rollouts import Rollouts
+from mmrl.records.rollouts import Rollouts
+from mmrl.utils.errors import require
+from mmrl.utils.masked import pool_mean
 
 if TYPE_CHECKING:
     from mmrl.modules import GRPO

@@ -5,9 +5,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mmrl.credit.base import TokenCredit
-from mmrl.errors import require
-from mmrl.masked import pool_std, pool_z
-from mmrl.rollouts import Rollouts
+from mmrl.records.rollouts import Rollouts
+from mmrl.utils.errors import require
+from mmrl.utils.masked import pool_std, pool_z
 
 # Below this spread, the log-ratios differ only by rounding, which a z-score would blow up.
 _LEAST_SPREAD = 1e-4

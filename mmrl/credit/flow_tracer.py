@@ -9,10 +9,10 @@ from torch import Tensor
 
 from mmrl.credit.base import TokenCredit
 from mmrl.credit.checks import require_shared_prefix
-from mmrl.errors import ConfigError, require
-from mmrl.masked import row_top, share_of
-from mmrl.rollouts import Rollouts
+from mmrl.records.rollouts import Rollouts
 from mmrl.signals.flow import AttentionFlow
+from mmrl.utils.errors import ConfigError, require
+from mmrl.utils.masked import row_top, share_of
 
 if TYPE_CHECKING:
     from mmrl.modules import GRPO

@@ -5,7 +5,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mmrl.credit.spans import SpanCredit
-from mmrl.rollouts import Rollouts
+from mmrl.records.rollouts import Rollouts
 
 
 class FSPOCredit(SpanCredit):

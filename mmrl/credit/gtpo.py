@@ -8,9 +8,9 @@ from torch import Tensor
 
 from mmrl.credit.checks import require_no_bonuses, require_verdicts
 from mmrl.credit.outcome import ReplacingCredit, scored
-from mmrl.errors import require
-from mmrl.masked import pool_any, pool_mean, pool_z, row_mean
-from mmrl.rollouts import Rollouts
+from mmrl.records.rollouts import Rollouts
+from mmrl.utils.errors import require
+from mmrl.utils.masked import pool_any, pool_mean, pool_z, row_mean
 
 if TYPE_CHECKING:
     from mmrl.modules import GRPO

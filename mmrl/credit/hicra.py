@@ -4,9 +4,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mmrl.credit.base import TokenCredit
-from mmrl.errors import require
-from mmrl.rollouts import Rollouts
+from mmrl.records.rollouts import Rollouts
 from mmrl.signals.text import PhraseMask
+from mmrl.utils.errors import require
 
 PLANNING_PHRASES = (
     "alternatively",

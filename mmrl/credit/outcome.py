@@ -8,8 +8,8 @@ from torch import Tensor
 from mmrl.advantages import tied
 from mmrl.credit.base import TokenCredit
 from mmrl.credit.checks import require_first, require_z_score
-from mmrl.masked import pool_std
-from mmrl.rollouts import Rollouts
+from mmrl.records.rollouts import Rollouts
+from mmrl.utils.masked import pool_std
 
 if TYPE_CHECKING:
     from mmrl.modules import GRPO

@@ -4,9 +4,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mmrl.credit.base import TokenCredit
-from mmrl.errors import require
-from mmrl.masked import row_mean, row_minmax, row_softmax
-from mmrl.rollouts import Rollouts
+from mmrl.records.rollouts import Rollouts
+from mmrl.utils.errors import require
+from mmrl.utils.masked import row_mean, row_minmax, row_softmax
 
 
 class PEPOCredit(TokenCredit):

@@ -4,8 +4,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mmrl.credit.spans import SpanCredit
-from mmrl.errors import require
-from mmrl.rollouts import Rollouts
+from mmrl.records.rollouts import Rollouts
+from mmrl.utils.errors import require
 
 
 class PercevalCredit(SpanCredit):

@@ -4,10 +4,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mmrl.credit.dependence import DependenceCredit
-from mmrl.errors import require
-from mmrl.masked import row_minmax
-from mmrl.rollouts import Rollouts
+from mmrl.records.rollouts import Rollouts
 from mmrl.signals import HiddenVision
+from mmrl.utils.errors import require
+from mmrl.utils.masked import row_minmax
 
 
 class PGPOCredit(DependenceCredit):

@@ -10,9 +10,9 @@ from mmrl.advantages import tied
 from mmrl.credit.base import TokenCredit
 from mmrl.credit.checks import require_z_score
 from mmrl.credit.outcome import ReplacingCredit, over_spread, scored
-from mmrl.errors import require
 from mmrl.objectives import TokenMean
-from mmrl.rollouts import Rollouts
+from mmrl.records.rollouts import Rollouts
+from mmrl.utils.errors import require
 
 if TYPE_CHECKING:
     from mmrl.modules import GRPO

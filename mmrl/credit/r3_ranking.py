@@ -9,9 +9,9 @@ from torch import Tensor
 from mmrl.advantages import GroupAdvantage
 from mmrl.credit.checks import require_tied_groups, require_verdicts
 from mmrl.credit.outcome import ReplacingCredit, scored
-from mmrl.errors import require
-from mmrl.masked import pool_any, row_mean, row_top, share_of
-from mmrl.rollouts import Rollouts
+from mmrl.records.rollouts import Rollouts
+from mmrl.utils.errors import require
+from mmrl.utils.masked import pool_any, row_mean, row_top, share_of
 
 if TYPE_CHECKING:
     from mmrl.modules import GRPO

@@ -8,8 +8,8 @@ from torch import Tensor
 from mmrl.credit.checks import require_z_score
 from mmrl.credit.outcome import over_spread
 from mmrl.credit.spans import SpanCredit
-from mmrl.errors import require
-from mmrl.rollouts import Rollouts
+from mmrl.records.rollouts import Rollouts
+from mmrl.utils.errors import require
 
 if TYPE_CHECKING:
     from mmrl.modules import GRPO

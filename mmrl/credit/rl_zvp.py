@@ -9,9 +9,9 @@ from mmrl.advantages import tied
 from mmrl.credit.base import TokenCredit
 from mmrl.credit.checks import require_tied_groups
 from mmrl.credit.outcome import scored
-from mmrl.errors import require
-from mmrl.masked import row_max
-from mmrl.rollouts import Rollouts
+from mmrl.records.rollouts import Rollouts
+from mmrl.utils.errors import require
+from mmrl.utils.masked import row_max
 
 if TYPE_CHECKING:
     from mmrl.modules import GRPO

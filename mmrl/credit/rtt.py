@@ -5,9 +5,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mmrl.credit.spans import SpanCredit
-from mmrl.errors import require
-from mmrl.masked import row_z
-from mmrl.rollouts import Rollouts
+from mmrl.records.rollouts import Rollouts
+from mmrl.utils.errors import require
+from mmrl.utils.masked import row_z
 
 
 class RTTCredit(SpanCredit):

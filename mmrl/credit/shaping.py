@@ -7,9 +7,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mmrl.credit.base import TokenCredit
-from mmrl.errors import require
-from mmrl.masked import pool_z, row_mean
-from mmrl.rollouts import Rollouts
+from mmrl.records.rollouts import Rollouts
+from mmrl.utils.errors import require
+from mmrl.utils.masked import pool_z, row_mean
 
 if TYPE_CHECKING:
     from mmrl.modules import GRPO

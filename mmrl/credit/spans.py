@@ -7,8 +7,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mmrl.credit.base import TokenCredit
-from mmrl.errors import require
-from mmrl.rollouts import Rollouts
+from mmrl.records.rollouts import Rollouts
+from mmrl.utils.errors import require
 
 if TYPE_CHECKING:
     from mmrl.modules import GRPO

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from mmrl.credit.base import TokenCredit
 from mmrl.credit.checks import require_verdicts
-from mmrl.errors import require
-from mmrl.masked import pool_any, pool_range, row_mean
-from mmrl.rollouts import Rollouts
+from mmrl.records.rollouts import Rollouts
 from mmrl.signals.hidden_reward import HiddenReward
+from mmrl.utils.errors import require
+from mmrl.utils.masked import pool_any, pool_range, row_mean
 
 if TYPE_CHECKING:
     from mmrl.modules import GRPO

@@ -10,9 +10,9 @@ from torch import Tensor
 from mmrl.advantages import GroupAdvantage
 from mmrl.credit.base import TokenCredit
 from mmrl.credit.checks import require_first
-from mmrl.errors import require
 from mmrl.objectives.two_span import AfterReasoning, after_reasoning
-from mmrl.rollouts import Rollouts
+from mmrl.records.rollouts import Rollouts
+from mmrl.utils.errors import require
 
 if TYPE_CHECKING:
     from mmrl.modules import GRPO

@@ -8,10 +8,10 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
 from mmrl.credit.base import TokenCredit
-from mmrl.errors import require
-from mmrl.masked import row_mean
-from mmrl.rollouts import Rollouts
+from mmrl.records.rollouts import Rollouts
 from mmrl.signals.rank import RANK_SIGNALS, STRIDE, RankMeasure
+from mmrl.utils.errors import require
+from mmrl.utils.masked import row_mean
 
 if TYPE_CHECKING:
     from mmrl.modules import GRPO

@@ -5,8 +5,8 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mmrl.credit.base import TokenCredit
-from mmrl.errors import require
-from mmrl.rollouts import Rollouts
+from mmrl.records.rollouts import Rollouts
+from mmrl.utils.errors import require
 
 _SIGNALS = {"entropy": "entropy", "visual": "logp_hidden", "temporal": "logp_shuffled"}
 # A group's first tokens all have one entropy. Rounding, which micro-batches change, must not break such a tie.

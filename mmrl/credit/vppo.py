@@ -5,10 +5,10 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mmrl.credit.dependence import DependenceCredit
-from mmrl.errors import require
-from mmrl.masked import row_mean, row_top
-from mmrl.rollouts import Rollouts
+from mmrl.records.rollouts import Rollouts
 from mmrl.signals import BlackenedPatches
+from mmrl.utils.errors import require
+from mmrl.utils.masked import row_mean, row_top
 
 
 class VPPOCredit(DependenceCredit):

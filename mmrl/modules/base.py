@@ -11,30 +11,30 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from PIL.Image import Image
 
-from mmrl.clip import Clip
-from mmrl.errors import ConfigError, RecordError, at_least_one, require
-from mmrl.formats import FORMAT_VERSION, check_format
-from mmrl.modules.checks import check_strategy
-from mmrl.modules.metrics import tally_answers, tally_passes
-from mmrl.modules.precision import WEIGHT_DTYPES, float32_by_default
 from mmrl.policy.loading import load_adapter, load_policy, load_sharded_policy
 from mmrl.policy.lora import LoRA
 from mmrl.policy.policy import Policy, PolicyOptions
+from mmrl.policy.preparer import Preparer
 from mmrl.policy.speedups.kernels import Speedups
-from mmrl.preparing import Preparer
-from mmrl.prompt import Prompt, PromptBatch
+from mmrl.records.clip import Clip
+from mmrl.records.prompt import Prompt, PromptBatch
+from mmrl.records.rollouts import Rollouts, Sampling
+from mmrl.records.sample import Sample
 from mmrl.rewards import Reward
 from mmrl.rewards.scoring import RewardSet
-from mmrl.rollouts import Rollouts, Sampling
-from mmrl.sample import Sample
 from mmrl.samplers import Sampler
 from mmrl.samplers.names import ShortName, as_sampler
 from mmrl.scaling.checkpoints import CheckpointFiles
 from mmrl.scaling.randomness import random_states, set_random_states
 from mmrl.scaling.ranks import Ranks
 from mmrl.scaling.strategy import FSDP, timeout_of
-from mmrl.seeds import derive_seed
-from mmrl.tally import Tally
+from mmrl.training.checks import check_strategy
+from mmrl.training.metrics import tally_answers, tally_passes
+from mmrl.training.precision import WEIGHT_DTYPES, float32_by_default
+from mmrl.utils.errors import ConfigError, RecordError, at_least_one, require
+from mmrl.utils.formats import FORMAT_VERSION, check_format
+from mmrl.utils.seeds import derive_seed
+from mmrl.utils.tally import Tally
 
 Batch = PromptBatch | Sequence[Sample]
 

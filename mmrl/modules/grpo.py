@@ -15,31 +15,31 @@ from torch.optim.lr_scheduler import LambdaLR
 from mmrl.advantages import GroupAdvantage
 from mmrl.bonuses import Bonus
 from mmrl.credit.base import TokenCredit, as_list
-from mmrl.errors import MMRLError, RecordError, at_least_one, not_negative, require
-from mmrl.hooks import CallbackTerm, after_credit, having, per_token
 from mmrl.modules.base import Batch, PolicyModule
-from mmrl.modules.checks import check_parts, count_updates
-from mmrl.modules.gradient import Gradient
-from mmrl.modules.metrics import tally_answers, tally_ties
-from mmrl.modules.pool import GroupPool
-from mmrl.modules.precision import float32_by_default, warn_of_lost_updates
-from mmrl.modules.resuming import describe, load_states, reschedule, states_of, with_settings
-from mmrl.modules.schedule import Decay, learning_rate_factor
-from mmrl.modules.shares import measure_share
 from mmrl.objectives import Aggregation, ClippedObjective, Correction, LossTerm, Objective, TokenMean
 from mmrl.objectives.loss import Loss
 from mmrl.objectives.terms import ReferenceKL
-from mmrl.part import Part
 from mmrl.policy.policy import Policy
-from mmrl.prompt import Prompt
-from mmrl.rollouts import Rollouts, Sampling
+from mmrl.records.part import Part
+from mmrl.records.prompt import Prompt
+from mmrl.records.rollouts import Rollouts, Sampling
 from mmrl.scaling.gradients import clip_by_global_norm
 from mmrl.scaling.lockstep import in_lockstep
 from mmrl.scaling.randomness import random_states, set_random_states
-from mmrl.seeds import derive_seed
 from mmrl.signals import Models
 from mmrl.signals.builtin import ReferenceLogp, measure, resolve
-from mmrl.tally import Tally
+from mmrl.training.checkpoint_state import describe, load_states, reschedule, states_of, with_settings
+from mmrl.training.checks import check_parts, count_updates
+from mmrl.training.dynamic_sampling import GroupPool
+from mmrl.training.gradient import Gradient
+from mmrl.training.hooks import CallbackTerm, after_credit, having, per_token
+from mmrl.training.metrics import tally_answers, tally_ties
+from mmrl.training.precision import float32_by_default, warn_of_lost_updates
+from mmrl.training.schedule import Decay, learning_rate_factor
+from mmrl.training.shares import measure_share
+from mmrl.utils.errors import MMRLError, RecordError, at_least_one, not_negative, require
+from mmrl.utils.seeds import derive_seed
+from mmrl.utils.tally import Tally
 
 
 class GRPO(PolicyModule):

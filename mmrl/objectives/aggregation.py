@@ -5,9 +5,9 @@ from abc import ABC, abstractmethod
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mmrl.errors import require
-from mmrl.part import Part
-from mmrl.rollouts import Rollouts
+from mmrl.records.part import Part
+from mmrl.records.rollouts import Rollouts
+from mmrl.utils.errors import require
 
 
 class Aggregation(Part, ABC):

@@ -4,11 +4,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mmrl.errors import not_negative, require
 from mmrl.objectives.aggregation import TokenMean
 from mmrl.objectives.ratios import high_entropy, log_clipped, log_ratio
 from mmrl.objectives.surrogate import OffPolicyObjective
-from mmrl.rollouts import Rollouts
+from mmrl.records.rollouts import Rollouts
+from mmrl.utils.errors import not_negative, require
 
 
 class ASPO(OffPolicyObjective):

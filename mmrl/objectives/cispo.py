@@ -5,11 +5,11 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mmrl.errors import not_negative, positive
 from mmrl.objectives.aggregation import TokenMean
 from mmrl.objectives.ratios import log_clipped, log_ratio
 from mmrl.objectives.surrogate import Objective, OffPolicyObjective
-from mmrl.rollouts import Rollouts
+from mmrl.records.rollouts import Rollouts
+from mmrl.utils.errors import not_negative, positive
 
 
 class CISPO(OffPolicyObjective):

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Literal
 from jaxtyping import Float
 from torch import Tensor
 
-from mmrl.errors import require
-from mmrl.part import Part
-from mmrl.rollouts import Rollouts
+from mmrl.records.part import Part
+from mmrl.records.rollouts import Rollouts
+from mmrl.utils.errors import require
 
 if TYPE_CHECKING:
     from mmrl.modules import GRPO

@@ -7,11 +7,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mmrl.advantages import UnscaledAdvantage
-from mmrl.errors import not_negative, positive, require
 from mmrl.objectives.aggregation import ConstantMean
 from mmrl.objectives.ratios import log_clipped, log_ratio, row_quantile
 from mmrl.objectives.surrogate import OffPolicyObjective
-from mmrl.rollouts import Rollouts
+from mmrl.records.rollouts import Rollouts
+from mmrl.utils.errors import not_negative, positive, require
 
 
 class CPPO(OffPolicyObjective):

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any, Literal
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from mmrl.errors import require
 from mmrl.objectives.surrogate import GO_OFF_POLICY, ClippedObjective, Objective
 from mmrl.objectives.terms import k3
-from mmrl.rollouts import Rollouts
+from mmrl.records.rollouts import Rollouts
+from mmrl.utils.errors import require
 
 if TYPE_CHECKING:
     from mmrl.modules import GRPO

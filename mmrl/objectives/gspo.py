@@ -6,12 +6,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mmrl.errors import not_negative, require
-from mmrl.masked import row_minmax
 from mmrl.objectives.aggregation import SequenceMean
 from mmrl.objectives.ratios import clipped_loss, log_clipped, log_ratio, pooled_ratio, sequence_ratio
 from mmrl.objectives.surrogate import OffPolicyObjective
-from mmrl.rollouts import Rollouts
+from mmrl.records.rollouts import Rollouts
+from mmrl.utils.errors import not_negative, require
+from mmrl.utils.masked import row_minmax
 
 
 class GSPO(OffPolicyObjective):

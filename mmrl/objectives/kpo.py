@@ -4,11 +4,11 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mmrl.errors import not_negative, positive
 from mmrl.objectives.aggregation import SequenceMean
 from mmrl.objectives.ratios import clipped_loss, log_ratio, pooled_ratio
 from mmrl.objectives.surrogate import OffPolicyObjective
-from mmrl.rollouts import Rollouts
+from mmrl.records.rollouts import Rollouts
+from mmrl.utils.errors import not_negative, positive
 
 
 class KPO(OffPolicyObjective):

@@ -6,13 +6,13 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from mmrl.errors import ConfigError
 from mmrl.objectives.aggregation import Aggregation
 from mmrl.objectives.correction import Correction
 from mmrl.objectives.surrogate import Objective
 from mmrl.objectives.terms import LossTerm
-from mmrl.rollouts import Rollouts
+from mmrl.records.rollouts import Rollouts
 from mmrl.signals import Signal
+from mmrl.utils.errors import ConfigError
 
 
 @dataclass

@@ -3,10 +3,10 @@
 from jaxtyping import Float
 from torch import Tensor
 
-from mmrl.errors import not_negative, require
 from mmrl.objectives.terms import LossTerm, k3
-from mmrl.rollouts import Rollouts
+from mmrl.records.rollouts import Rollouts
 from mmrl.signals import BlackenedPatches, ViewLogp
+from mmrl.utils.errors import not_negative, require
 
 
 class SampledNLL(LossTerm):

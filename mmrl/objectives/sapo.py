@@ -6,11 +6,11 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from mmrl.errors import not_negative, positive, require
 from mmrl.objectives.aggregation import SequenceMean, TokenMean
 from mmrl.objectives.ratios import clipped_loss, log_ratio
 from mmrl.objectives.surrogate import OffPolicyObjective
-from mmrl.rollouts import Rollouts
+from mmrl.records.rollouts import Rollouts
+from mmrl.utils.errors import not_negative, positive, require
 
 if TYPE_CHECKING:
     from mmrl.modules import GRPO

@@ -7,11 +7,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mmrl.errors import not_negative, require
-from mmrl.masked import share_of
 from mmrl.objectives.terms import LossTerm, ReferenceKL, k3
-from mmrl.rollouts import Rollouts
+from mmrl.records.rollouts import Rollouts
 from mmrl.signals import Models, Signal
+from mmrl.utils.errors import not_negative, require
+from mmrl.utils.masked import share_of
 
 if TYPE_CHECKING:
     from mmrl.modules import GRPO

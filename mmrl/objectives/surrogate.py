@@ -9,12 +9,12 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
 from mmrl.advantages import GroupAdvantage, UnscaledAdvantage
-from mmrl.errors import not_negative, require
 from mmrl.objectives.aggregation import Aggregation, ConstantMean
 from mmrl.objectives.ratios import clipped_loss, log_ratio
-from mmrl.part import Part
-from mmrl.rollouts import Rollouts
+from mmrl.records.part import Part
+from mmrl.records.rollouts import Rollouts
 from mmrl.signals import Signal
+from mmrl.utils.errors import not_negative, require
 
 if TYPE_CHECKING:
     from mmrl.modules import GRPO

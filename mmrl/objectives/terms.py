@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Literal
 from jaxtyping import Float
 from torch import Tensor
 
-from mmrl.errors import not_negative, positive, require
 from mmrl.objectives.ratios import high_entropy
-from mmrl.part import Part
-from mmrl.rollouts import Rollouts
+from mmrl.records.part import Part
+from mmrl.records.rollouts import Rollouts
 from mmrl.signals import Signal
+from mmrl.utils.errors import not_negative, positive, require
 
 if TYPE_CHECKING:
     from mmrl.modules import GRPO

@@ -6,12 +6,12 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from mmrl.errors import not_negative, positive, require
 from mmrl.objectives.aggregation import SequenceMean
 from mmrl.objectives.ratios import log_clipped
-from mmrl.objectives.support import CurrentBins, OldBins
 from mmrl.objectives.surrogate import GO_OFF_POLICY, Objective
-from mmrl.rollouts import Rollouts
+from mmrl.objectives.top_k_bins import CurrentBins, OldBins
+from mmrl.records.rollouts import Rollouts
+from mmrl.utils.errors import not_negative, positive, require
 
 if TYPE_CHECKING:
     from mmrl.modules import GRPO

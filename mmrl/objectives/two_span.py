@@ -4,14 +4,14 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from mmrl.errors import not_negative
-from mmrl.masked import row_mean
 from mmrl.objectives.aggregation import Aggregation
 from mmrl.objectives.ratios import clipped_loss, log_ratio, pooled_ratio
 from mmrl.objectives.surrogate import OffPolicyObjective
-from mmrl.pieces import token_ends
-from mmrl.rollouts import Rollouts
+from mmrl.records.rollouts import Rollouts
 from mmrl.signals import Models, Signal
+from mmrl.utils.errors import not_negative
+from mmrl.utils.masked import row_mean
+from mmrl.utils.token_offsets import token_ends
 
 
 class AfterReasoning(Signal):

@@ -7,11 +7,11 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mmrl.advantages import UnscaledAdvantage
-from mmrl.errors import not_negative
 from mmrl.objectives.aggregation import Aggregation
 from mmrl.objectives.ratios import clipped_loss, log_ratio
 from mmrl.objectives.surrogate import Objective
-from mmrl.rollouts import Rollouts
+from mmrl.records.rollouts import Rollouts
+from mmrl.utils.errors import not_negative
 
 
 class WinningGroupsMean(Aggregation):

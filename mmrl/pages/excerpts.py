@@ -5,8 +5,8 @@ from typing import Any
 
 from mmrl.pages.tokens import token_texts
 from mmrl.pages.writing import pictures
-from mmrl.prompt import Prompt
-from mmrl.rollouts import Rollouts
+from mmrl.records.prompt import Prompt
+from mmrl.records.rollouts import Rollouts
 
 Excerpt = dict[str, Any]
 

@@ -9,19 +9,19 @@ from PIL import Image
 from torch import Tensor
 
 from mmrl.credit import PEPOCredit, PGPOCredit, TokenCredit, VideoKTRCredit, VPPOCredit
-from mmrl.errors import require
-from mmrl.formats import FORMAT_VERSION
 from mmrl.pages.tokens import token_texts
 from mmrl.pages.writing import pictures, render
 from mmrl.policy.adapters import FamilyAdapter
 from mmrl.policy.policy import LOGP, PASS_SIGNALS, Policy
-from mmrl.preview import Preview
-from mmrl.prompt import Prompt
-from mmrl.rollouts import Rollouts, Sampling
+from mmrl.records.prompt import Prompt
+from mmrl.records.rollouts import Rollouts, Sampling
+from mmrl.records.thumbnails import Preview
 from mmrl.samplers import NativeSampler
-from mmrl.seeds import derive_seed
 from mmrl.signals import BlackenedPatches, Models, ShuffledFrames, ViewLogp
 from mmrl.signals.builtin import measure, resolve
+from mmrl.utils.errors import require
+from mmrl.utils.formats import FORMAT_VERSION
+from mmrl.utils.seeds import derive_seed
 
 # One shuffle may leave in place the very frame that was asked about. Five are all that three frames have.
 _ORDERS = 5

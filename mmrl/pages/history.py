@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from mmrl.formats import FORMAT_VERSION, check_format
 from mmrl.pages.curves import Curve, chart
 from mmrl.pages.excerpts import MOST_TOKENS, Excerpt
 from mmrl.pages.writing import render
+from mmrl.utils.formats import FORMAT_VERSION, check_format
 
 MOST_STEPS = 6
 _MOST_CURVES = 100

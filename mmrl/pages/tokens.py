@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from mmrl.pieces import token_ends
+from mmrl.utils.token_offsets import token_ends
 
 
 def token_texts(tokenizer: Any, ids: Sequence[int]) -> tuple[list[str], list[int]]:

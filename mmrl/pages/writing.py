@@ -11,8 +11,8 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from mmrl.formats import FORMAT_VERSION
-from mmrl.preview import Preview
+from mmrl.records.thumbnails import Preview
+from mmrl.utils.formats import FORMAT_VERSION
 
 # What a browser would drop or obey, and what UTF-8 cannot hold.
 _UNSEEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")

@@ -6,15 +6,15 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from mmrl.errors import require
 from mmrl.modules import GRPO
 from mmrl.planning.advice import advice
 from mmrl.planning.gpu import Device
 from mmrl.planning.ledger import GIB, Cost
 from mmrl.planning.step import simulate_step
 from mmrl.planning.workload import Workload, unlike
-from mmrl.prompt import Prompt, PromptBatch
+from mmrl.records.prompt import Prompt, PromptBatch
 from mmrl.samplers import NativeSampler, Sampler, VLLMSampler, VLLMServerSampler
+from mmrl.utils.errors import require
 
 
 @dataclass

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mmrl.planning.ledger import Cost, Ledger
 from mmrl.policy.policy import Policy, Scores
-from mmrl.rollouts import Rollouts
+from mmrl.records.rollouts import Rollouts
 
 T = TypeVar("T")
 

@@ -12,8 +12,8 @@ import torch
 from mmrl.planning.repeats import Repeats
 from mmrl.planning.workload import Workload
 from mmrl.policy.policy import Policy
-from mmrl.prompt import Prompt
-from mmrl.rollouts import Rollouts, Sampling
+from mmrl.records.prompt import Prompt
+from mmrl.records.rollouts import Rollouts, Sampling
 from mmrl.samplers import NativeSampler, Sampler, VLLMSampler, VLLMServerSampler
 from mmrl.samplers.vllm.base import sending
 from mmrl.samplers.wave import Wave

@@ -15,17 +15,18 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 from transformers import AutoModelForImageTextToText
 
-from mmrl.modules import GRPO, gradient
+from mmrl.modules import GRPO
 from mmrl.planning.collectives import fake_process_group
 from mmrl.planning.gpu import Device, simulated
 from mmrl.planning.ledger import Cost, Ledger
 from mmrl.planning.repeats import Repeats
 from mmrl.planning.sampling import stand_in
 from mmrl.planning.workload import Workload
-from mmrl.prompt import PromptBatch
+from mmrl.records.prompt import PromptBatch
 from mmrl.rewards.score import Score
 from mmrl.scaling.ranks import Ranks
 from mmrl.scaling.strategy import FSDP
+from mmrl.training import gradient
 
 _PHASES = ("at_rest", "sample", "reference", "signals", "old_policy", "update", "optimizer", "validate")
 

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from PIL import Image
 
-from mmrl.clip import Clip
-from mmrl.errors import at_least_one, require
 from mmrl.policy.policy import Policy
-from mmrl.preparing import Preparer
-from mmrl.prompt import Prompt
-from mmrl.rollouts import Rollouts, Sampling
-from mmrl.sample import Sample
+from mmrl.policy.preparer import Preparer
+from mmrl.records.clip import Clip
+from mmrl.records.prompt import Prompt
+from mmrl.records.rollouts import Rollouts, Sampling
+from mmrl.records.sample import Sample
+from mmrl.utils.errors import at_least_one, require
 
 _WORDS = "Look at the picture and say what you see. First count the sides, then add them up: the answer is 12.\n"
 

@@ -11,11 +11,11 @@ from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor,
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
 
-from mmrl.errors import ConfigError, brief, require, suggestion
 from mmrl.policy.adapters import ADAPTERS, Adapter, FamilyAdapter
 from mmrl.policy.policy import Policy, PolicyOptions
 from mmrl.scaling.ranks import Ranks
 from mmrl.scaling.sharding import Sharding
+from mmrl.utils.errors import ConfigError, brief, require, suggestion
 
 _EXAMPLE = "such as Qwen/Qwen2.5-VL-3B-Instruct"
 # A processor gets frames that are chosen already, so its own settings for that would do nothing.

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mmrl.errors import require
 from mmrl.scaling.buckets import whole_in_buckets
 from mmrl.scaling.sharding import local
+from mmrl.utils.errors import require
 
 _ADAPTER = "default"
 

@@ -14,23 +14,23 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from mmrl.errors import require
 from mmrl.policy.adapters import Adapter, FamilyAdapter
-from mmrl.policy.attention import ATTENTION
 from mmrl.policy.lora import LoRA, adapters_off, add_adapters, merged_weights
-from mmrl.policy.packing import micro_batches, token_budget
-from mmrl.policy.path import Decoder, Group, Path
-from mmrl.policy.plain import PlainPath
-from mmrl.policy.shared import SharedPrefixPath
+from mmrl.policy.paths.attention import ATTENTION
+from mmrl.policy.paths.base import Decoder, Group, Path
+from mmrl.policy.paths.packed import SharedPrefixPath
+from mmrl.policy.paths.packing import micro_batches, token_budget
+from mmrl.policy.paths.plain import PlainPath
 from mmrl.policy.speedups.attention_check import TOLERANCE, attention_error
 from mmrl.policy.speedups.kernels import Kernels, Speedups
 from mmrl.policy.speedups.varlen import kernel_name
-from mmrl.policy.tower import Tower
+from mmrl.policy.vision_encoder import Tower
 from mmrl.policy.vocabulary import Vocabulary, entropy, in_chunks
-from mmrl.prompt import Prompt
-from mmrl.rollouts import Rollouts, Sampling
+from mmrl.records.prompt import Prompt
+from mmrl.records.rollouts import Rollouts, Sampling
 from mmrl.scaling.sharding import gathered
 from mmrl.utils.devices import is_accelerator, upload
+from mmrl.utils.errors import require
 
 # What any pass can measure on its way.
 PASS_SIGNALS = LOGP, ENTROPY, SIMILARITY = "logp", "entropy", "visual_similarity"

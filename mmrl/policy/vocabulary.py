@@ -10,8 +10,8 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from mmrl.errors import require
 from mmrl.utils.devices import is_accelerator
+from mmrl.utils.errors import require
 
 # Tokens projected onto the vocabulary at once. A GPU takes twice as many, since each chunk reads the whole head.
 CHUNK_TOKENS = 512

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from mmrl.errors import require
-from mmrl.rewards.awaiting import call_each, is_async
+from mmrl.records.sample import Sample
+from mmrl.rewards.runtime.async_calls import call_each, is_async
 from mmrl.rewards.score import Score
-from mmrl.sample import Sample
+from mmrl.utils.errors import require
 
 
 @dataclass

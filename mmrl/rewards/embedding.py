@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from mmrl.errors import ConfigError, brief, require
 from mmrl.rewards.base import Completion, Reward
 from mmrl.rewards.extract import after_reasoning
+from mmrl.utils.errors import ConfigError, brief, require
 
 _BATCH = 32
 

@@ -10,7 +10,7 @@ from urllib.error import HTTPError
 from urllib.parse import urlsplit
 from urllib.request import HTTPRedirectHandler, Request, build_opener
 
-from mmrl.errors import RewardError, brief, require
+from mmrl.utils.errors import RewardError, brief, require
 
 _WORTH_RETRYING = (408, 409, 429)
 # These may be about one request, such as an answer too long for the judge. Other refusals are about the set-up.

@@ -1,6 +1,6 @@
 """Finds the final answer in a response. Everything here takes time in proportion to the text's length."""
 
-from mmrl.sample import Sample
+from mmrl.records.sample import Sample
 
 _BOX = "\\boxed{"
 

@@ -6,15 +6,15 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any, get_args
 
-from mmrl.errors import ConfigError, RewardError, brief, require, suggestion
-from mmrl.rewards import signatures
-from mmrl.rewards.awaiting import call_each, is_async
+from mmrl.records.sample import Sample
 from mmrl.rewards.base import Completion, Reward
-from mmrl.rewards.checks import as_list, describe
-from mmrl.rewards.loading import UserFunction
+from mmrl.rewards.runtime import signatures
+from mmrl.rewards.runtime.async_calls import call_each, is_async
+from mmrl.rewards.runtime.loading import UserFunction
+from mmrl.rewards.runtime.signatures import Signature
+from mmrl.rewards.runtime.validation import as_list, describe
 from mmrl.rewards.score import Score
-from mmrl.rewards.signatures import Signature
-from mmrl.sample import Sample
+from mmrl.utils.errors import ConfigError, RewardError, brief, require, suggestion
 
 _MEDIA = ("image", "images", "videos")
 

@@ -1,7 +1,7 @@
 """Rewards that shape how long answers are. Lengths count sampled tokens, the end token included."""
 
-from mmrl.errors import require
 from mmrl.rewards.base import Completion, Reward
+from mmrl.utils.errors import require
 
 
 class Overlong(Reward):

@@ -6,12 +6,12 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from mmrl.errors import require
 from mmrl.rewards.base import Completion, Reward
 from mmrl.rewards.extract import after_reasoning, boxed, reference_answer
-from mmrl.rewards.pool import WorkerPool
-from mmrl.rewards.worker import Overrun
+from mmrl.rewards.runtime.pool import WorkerPool
+from mmrl.rewards.runtime.worker import Overrun
 from mmrl.utils.blame import needed
+from mmrl.utils.errors import require
 
 # A word, Markdown, a line break, or a sign that is not plain arithmetic.
 _NOT_A_FORMULA = re.compile(r"[A-Za-z]{2}|\*\*|[^A-Za-z0-9 +\-*/^=<>().,\[\]]")

@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
-from mmrl.errors import ConfigError, RewardError, brief, require
 from mmrl.rewards.base import Completion, Reward
-from mmrl.rewards.checks import describe
 from mmrl.rewards.endpoint import Endpoint, NoReply
 from mmrl.rewards.extract import after_reasoning
-from mmrl.rewards.failures import Failures
+from mmrl.rewards.runtime.failures import Failures
+from mmrl.rewards.runtime.validation import describe
+from mmrl.utils.errors import ConfigError, RewardError, brief, require
 
 _PROMPT = """\
 Decide whether a response answers a question correctly. Wording does not matter, only meaning. \

@@ -6,10 +6,10 @@ from typing import Literal, get_args
 import numpy as np
 from jaxtyping import Float
 
-from mmrl.errors import RewardError, require
 from mmrl.rewards.base import Completion, Reward
 from mmrl.rewards.extract import final_answer, reference_answer
 from mmrl.rewards.score import Score
+from mmrl.utils.errors import RewardError, require
 
 Frame = Literal["original", "resized", "0-1000", "0-1"]
 Convention = Literal["xyxy", "xywh"]

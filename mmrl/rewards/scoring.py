@@ -12,14 +12,14 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 import mmrl.rewards
-from mmrl.errors import ConfigError, require, suggestion
-from mmrl.prompt import Prompt
+from mmrl.records.prompt import Prompt
+from mmrl.records.rollouts import Rollouts
 from mmrl.rewards.base import Completion, Reward
 from mmrl.rewards.function import FunctionReward
-from mmrl.rewards.running import Runner, TimedRunner
+from mmrl.rewards.runtime.runner import Runner, TimedRunner
+from mmrl.rewards.runtime.span_scores import locate, token_scores
 from mmrl.rewards.score import Score
-from mmrl.rewards.tokens import locate, token_scores
-from mmrl.rollouts import Rollouts
+from mmrl.utils.errors import ConfigError, require, suggestion
 
 _BUILT_IN = {
     name: cls for name, cls in vars(mmrl.rewards).items() if isinstance(cls, type) and Reward in cls.__mro__[1:]

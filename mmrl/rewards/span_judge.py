@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from mmrl.errors import RewardError, brief
-from mmrl.rewards.awaiting import call_each, is_async
 from mmrl.rewards.base import Completion, Reward
-from mmrl.rewards.checks import describe
-from mmrl.rewards.failures import Failures
-from mmrl.rewards.loading import UserFunction
+from mmrl.rewards.runtime.async_calls import call_each, is_async
+from mmrl.rewards.runtime.failures import Failures
+from mmrl.rewards.runtime.loading import UserFunction
+from mmrl.rewards.runtime.validation import describe
 from mmrl.rewards.score import Score, Span
+from mmrl.utils.errors import RewardError, brief
 
 
 class SpanJudge(Reward):

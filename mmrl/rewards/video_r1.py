@@ -4,11 +4,11 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from mmrl.errors import RewardError
 from mmrl.rewards.base import Completion, Reward
 from mmrl.rewards.extract import after_reasoning, final_answer
 from mmrl.rewards.text import choice, one_number
 from mmrl.utils.blame import needed
+from mmrl.utils.errors import RewardError
 
 
 class VideoR1Answer(Reward):

@@ -4,11 +4,11 @@ from functools import partial
 
 import torch
 
-from mmrl.policy.path import Group
-from mmrl.policy.plain import PlainPath
+from mmrl.policy.paths.base import Group
+from mmrl.policy.paths.plain import PlainPath
 from mmrl.policy.policy import LOGP, Policy
-from mmrl.rollouts import Sampling
-from mmrl.sample import Sample
+from mmrl.records.rollouts import Sampling
+from mmrl.records.sample import Sample
 from mmrl.samplers.wave import Choice, Wave
 
 _QUESTIONS = ["Tell a story.", "Name some things that one may see on a walk by the sea, in any order."]

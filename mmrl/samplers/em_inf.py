@@ -8,12 +8,12 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.optim import Adam
 
-from mmrl.errors import require
 from mmrl.policy.policy import Policy
 from mmrl.policy.vocabulary import entropy
-from mmrl.prompt import Prompt
-from mmrl.rollouts import Rollouts, Sampling
+from mmrl.records.prompt import Prompt
+from mmrl.records.rollouts import Rollouts, Sampling
 from mmrl.samplers.native import NativeSampler
+from mmrl.utils.errors import require
 
 if TYPE_CHECKING:
     from mmrl.modules.base import PolicyModule

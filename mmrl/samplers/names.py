@@ -2,10 +2,10 @@
 
 from typing import Literal
 
-from mmrl.errors import require
 from mmrl.samplers.base import Sampler
 from mmrl.samplers.native import NativeSampler
 from mmrl.samplers.vllm.shared import VLLMSampler
+from mmrl.utils.errors import require
 
 ShortName = Literal["native", "vllm"]
 

@@ -9,17 +9,17 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mmrl.errors import MMRLError, require
-from mmrl.policy.few_rows import few_rows
 from mmrl.policy.policy import LOGP, SIMILARITY, Policy
-from mmrl.prompt import Prompt
-from mmrl.rollouts import Rollouts, Sampling
+from mmrl.policy.speedups.decode_linear import few_rows
+from mmrl.records.prompt import Prompt
+from mmrl.records.rollouts import Rollouts, Sampling
 from mmrl.samplers.base import Sampler
 from mmrl.samplers.decode_check import fastest_way
 from mmrl.samplers.wave import BYTES_PER_LOGIT, Wave
 from mmrl.scaling.lockstep import in_lockstep
 from mmrl.scaling.ranks import Ranks
 from mmrl.utils.devices import free_memory
+from mmrl.utils.errors import MMRLError, require
 
 # The shares of free memory that a wave may take, and that a sharded model's gathered weights may.
 _FOR_A_WAVE, _FOR_THE_WEIGHTS = 0.7, 0.5

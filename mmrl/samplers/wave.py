@@ -11,10 +11,10 @@ from mmrl.policy.policy import ENTROPY, LOGP, SIMILARITY, Policy
 from mmrl.policy.speedups.compiling import any_size
 from mmrl.policy.speedups.graphs import Replayed
 from mmrl.policy.vocabulary import entropy
-from mmrl.prompt import Prompt
-from mmrl.rollouts import Sampling
-from mmrl.seeds import generator
+from mmrl.records.prompt import Prompt
+from mmrl.records.rollouts import Sampling
 from mmrl.utils.devices import is_accelerator, upload
+from mmrl.utils.seeds import generator
 
 # On a GPU the host looks for finished answers once in this many tokens, and keeps a power of two of rows.
 _TOKENS_BETWEEN_WAITS = 16

@@ -20,9 +20,9 @@ from lightning.pytorch.strategies import Strategy
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from mmrl.errors import ConfigError, MMRLError, brief, require
-from mmrl.formats import check_format
 from mmrl.scaling.sharding import shard_like
+from mmrl.utils.errors import ConfigError, MMRLError, brief, require
+from mmrl.utils.formats import check_format
 
 _INDEX = "meta.pt"
 _FIX = "Give RUN_FOLDER/checkpoints/last.ckpt."

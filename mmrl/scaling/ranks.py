@@ -12,12 +12,12 @@ import torch.distributed as dist
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from mmrl.errors import MMRLError, brief
-from mmrl.prompt import Prompt
-from mmrl.rollouts import Rollouts, concatenate
+from mmrl.records.prompt import Prompt
+from mmrl.records.rollouts import Rollouts, concatenate
 from mmrl.scaling.messages import decode, encode
 from mmrl.scaling.unpadded import Unpadded
 from mmrl.utils.devices import upload
+from mmrl.utils.errors import MMRLError, brief
 
 T = TypeVar("T")
 

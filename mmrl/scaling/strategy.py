@@ -11,9 +11,9 @@ from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
-from mmrl.errors import require
 from mmrl.scaling.checkpoints import read_checkpoint, write_sharded
 from mmrl.scaling.sharding import Sharding
+from mmrl.utils.errors import require
 
 
 def timeout_of(strategy: Strategy) -> timedelta | None:

@@ -8,8 +8,8 @@ import torch
 from jaxtyping import Bool, Int, Shaped
 from torch import Tensor
 
-from mmrl.prompt import Prompt
-from mmrl.rollouts import Rollouts
+from mmrl.records.prompt import Prompt
+from mmrl.records.rollouts import Rollouts
 from mmrl.utils.devices import upload
 
 _NOT_SENT = ("prompts", "completion_mask", "token_advantage", "_tally")

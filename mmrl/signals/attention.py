@@ -6,8 +6,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mmrl.policy.inside import Attention, attentions
-from mmrl.rollouts import Rollouts
+from mmrl.policy.activations import Attention, attentions
+from mmrl.records.rollouts import Rollouts
 from mmrl.signals.base import Models, Signal
 
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from jaxtyping import Float
 from torch import Tensor
 
-from mmrl.errors import ConfigError
 from mmrl.policy.policy import Policy
-from mmrl.rollouts import Rollouts
+from mmrl.records.rollouts import Rollouts
 from mmrl.scaling.ranks import Ranks
+from mmrl.utils.errors import ConfigError
 
 
 @dataclass

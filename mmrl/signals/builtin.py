@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sequence
 from jaxtyping import Float
 from torch import Tensor
 
-from mmrl.errors import ConfigError, require, suggestion
 from mmrl.policy.policy import PASS_SIGNALS, SIMILARITY
-from mmrl.rollouts import Rollouts
+from mmrl.records.rollouts import Rollouts
 from mmrl.signals.base import Models, Signal
 from mmrl.signals.counterfactual import ViewKL, ViewLogp
 from mmrl.signals.views import BlackenedPatches, HiddenVision, ShuffledFrames
+from mmrl.utils.errors import ConfigError, require, suggestion
 
 
 class PassSignal(Signal):

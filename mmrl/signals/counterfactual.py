@@ -7,7 +7,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mmrl.policy.policy import LOGP, Policy
-from mmrl.rollouts import Rollouts
+from mmrl.records.rollouts import Rollouts
 from mmrl.signals.base import Models, Signal
 from mmrl.signals.views import View
 

@@ -6,9 +6,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mmrl.policy.inside import in_float32, traces
+from mmrl.policy.activations import in_float32, traces
 from mmrl.policy.policy import LOGP
-from mmrl.rollouts import Rollouts
+from mmrl.records.rollouts import Rollouts
 from mmrl.scaling.ranks import Ranks
 from mmrl.signals.base import Models, Signal
 

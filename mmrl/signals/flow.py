@@ -9,9 +9,9 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 from torch.linalg import solve_triangular
 
-from mmrl.policy.inside import Attention, attentions, in_float32
+from mmrl.policy.activations import Attention, attentions, in_float32
+from mmrl.records.rollouts import Rollouts
 from mmrl.rewards.extract import after_reasoning, boxed, tagged
-from mmrl.rollouts import Rollouts
 from mmrl.signals.base import Models, Signal
 from mmrl.signals.text import tokens_within
 

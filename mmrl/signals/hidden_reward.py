@@ -7,10 +7,10 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from mmrl.policy.inside import in_float32, traces
+from mmrl.policy.activations import in_float32, traces
 from mmrl.policy.policy import Policy
 from mmrl.policy.vocabulary import in_chunks
-from mmrl.rollouts import Rollouts
+from mmrl.records.rollouts import Rollouts
 from mmrl.signals.base import Models, Signal
 
 

@@ -6,8 +6,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mmrl.policy.inside import traces
-from mmrl.rollouts import Rollouts
+from mmrl.policy.activations import traces
+from mmrl.records.rollouts import Rollouts
 from mmrl.signals.base import Models, Signal
 
 RANK_SIGNALS = "effective_rank", "rank_velocity", "rank_acceleration"

@@ -8,14 +8,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mmrl.errors import RecordError
 from mmrl.policy.policy import LOGP
-from mmrl.prompt import Prompt
-from mmrl.rollouts import Rollouts
-from mmrl.sample import Sample
+from mmrl.records.prompt import Prompt
+from mmrl.records.rollouts import Rollouts
+from mmrl.records.sample import Sample
 from mmrl.signals.base import Models, Signal
 from mmrl.signals.counterfactual import ViewLogp
 from mmrl.signals.views import View
+from mmrl.utils.errors import RecordError
 
 
 @dataclass

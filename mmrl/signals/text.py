@@ -8,9 +8,9 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from mmrl.pieces import token_ranges
-from mmrl.rollouts import Rollouts
+from mmrl.records.rollouts import Rollouts
 from mmrl.signals.base import Models, Signal
+from mmrl.utils.token_offsets import token_ranges
 
 
 class PhraseMask(Signal):

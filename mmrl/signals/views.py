@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from mmrl.errors import require
-from mmrl.prompt import Medium, Prompt
-from mmrl.rollouts import Rollouts
-from mmrl.seeds import generator
+from mmrl.records.prompt import Medium, Prompt
+from mmrl.records.rollouts import Rollouts
+from mmrl.utils.errors import require
+from mmrl.utils.seeds import generator
 
 
 class View(ABC):

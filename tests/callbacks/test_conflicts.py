@@ -12,8 +12,8 @@ from mmrl.callbacks import (
 
 from mmrl import DAPO, GRPO, PEPO
 from mmrl.credit import EMRLCredit
-from mmrl.errors import ConfigError
 from mmrl.objectives import IcePop, SearchSAPO
+from mmrl.utils.errors import ConfigError
 from tests.helpers import fit, make_module
 
 

@@ -5,8 +5,8 @@ import torch
 from mmrl.callbacks import STARE, AdaptiveEntropyBonus, LastCheckpoint
 
 from mmrl import DAPO, GRPO, PAPO, PEPO, PGPO, TGRPO, VPPO, Perceval, VideoKTR
-from mmrl.errors import ConfigError
 from mmrl.objectives import ClippedObjective
+from mmrl.utils.errors import ConfigError
 from tests.callbacks.cases import assert_golden_loss, golden_rollouts, logged
 from tests.helpers import (
     assert_golden,

@@ -3,13 +3,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 from mmrl.callbacks import ClipCov, EntropyMinimisation, KLCov, TopEntropyMask
-from mmrl.callbacks.covariance import covariance
+from mmrl.callbacks.entropy.covariance import covariance
 from mmrl.datamodules import ImageDataModule
 
 from mmrl import GRPO
-from mmrl.hooks import CallbackTerm
 from mmrl.objectives import ClippedObjective, ConstantMean, SequenceMean, TokenMean
 from mmrl.objectives.loss import Loss
+from mmrl.training.hooks import CallbackTerm
 from tests.callbacks.cases import assert_golden_loss, golden_rollouts, logged
 from tests.helpers import assert_golden, bare_rollouts, fit, flat, golden_cases, make_module, relative_error, sample
 

@@ -12,13 +12,15 @@ from contextlib import contextmanager
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from mmrl.datamodules import VideoDataModule, decoder, images, load_image, load_video, read_samples
+from mmrl.datamodules import VideoDataModule, load_image, load_video, read_samples
+from mmrl.datamodules.media import decoder_process as decoder
+from mmrl.datamodules.media import load_image as images
 from PIL import Image, WebPImagePlugin
 
 from mmrl import GRPO
-from mmrl.errors import RecordError
 from mmrl.policy.loading import load_adapter
 from mmrl.utils.blame import InternalError
+from mmrl.utils.errors import RecordError
 from tests.datamodules.clips import numbers, write_clip
 from tests.helpers import clip, fit, make_module, picture, read_metrics, sample, write_jsonl
 

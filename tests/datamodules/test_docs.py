@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 from mmrl.datamodules import ImageDataModule
-from mmrl.datamodules.fields import FIELDS
+from mmrl.datamodules.layouts.fields import FIELDS
 
 from mmrl.cli.trainer import TrainerCLI
 from tests.helpers import ROOT, doc_commands, doc_examples, picture

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from mmrl.datamodules import VideoDataModule, fetching, limits, load_image, load_video, read_samples
+from mmrl.datamodules import VideoDataModule, limits, load_image, load_video, read_samples
+from mmrl.datamodules.media import download as fetching
 
-from mmrl.errors import RecordError
 from mmrl.utils.blame import InternalError
+from mmrl.utils.errors import RecordError
 from tests.datamodules.clips import numbers, write_clip
 from tests.helpers import picture, write_jsonl
 

@@ -8,9 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from mmrl.datamodules import jsonfile, read_samples
+from mmrl.datamodules import read_samples
+from mmrl.datamodules.readers import json_file as jsonfile
 
-from mmrl.errors import ConfigError, MMRLError, RecordError
+from mmrl.utils.errors import ConfigError, MMRLError, RecordError
 from tests.datamodules.layouts import FILE_TYPES, essence, expected, records_of, write_pictures, write_table
 from tests.helpers import read_jsonl, shared, write_jsonl
 

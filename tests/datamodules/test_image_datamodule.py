@@ -8,7 +8,7 @@ from mmrl.callbacks import CompletionsLog
 from mmrl.datamodules import ImageDataModule
 
 from mmrl import GRPO
-from mmrl.errors import ConfigError, RecordError
+from mmrl.utils.errors import ConfigError, RecordError
 from tests.helpers import fit, make_module, mixed_samples, picture, read_jsonl, sample
 
 

@@ -6,7 +6,7 @@ import pytest
 from mmrl.datamodules import load_image
 from PIL import Image
 
-from mmrl.errors import RecordError
+from mmrl.utils.errors import RecordError
 from tests.helpers import picture, shared
 
 

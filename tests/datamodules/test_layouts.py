@@ -8,7 +8,7 @@ import torch
 from mmrl.datamodules import ImageDataModule, load_image, read_samples
 
 from mmrl import GRPO
-from mmrl.errors import ConfigError, RecordError
+from mmrl.utils.errors import ConfigError, RecordError
 from tests.datamodules.layouts import FILE_TYPES, LAYOUTS, PROBLEMS, essence, expected, records_of, write_pictures
 from tests.helpers import fit, make_module, picture, write_jsonl
 

@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 from mmrl.datamodules import ImageDataModule
 
-from mmrl.errors import ConfigError, RecordError
+from mmrl.utils.errors import ConfigError, RecordError
 from tests.helpers import write_jsonl
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from mmrl.datamodules import load_image, read_samples
 
-from mmrl.errors import ConfigError, RecordError
+from mmrl.utils.errors import ConfigError, RecordError
 from tests.helpers import picture, shared, write_jsonl
 
 IMAGE, TEXT = {"type": "image"}, {"type": "text", "text": "What?"}

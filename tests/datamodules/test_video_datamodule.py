@@ -5,7 +5,7 @@ from mmrl.datamodules import VideoDataModule
 from PIL import Image
 
 from mmrl import GRPO
-from mmrl.errors import ConfigError, RecordError
+from mmrl.utils.errors import ConfigError, RecordError
 from tests.datamodules.clips import numbered, write_clip
 from tests.helpers import fit, fit_on_video, make_module, picture, read_jsonl, video_samples, write_jsonl
 

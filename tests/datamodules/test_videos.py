@@ -6,13 +6,13 @@ from importlib.util import find_spec
 
 import numpy as np
 import pytest
-from mmrl.datamodules import decoder as decoder_module
 from mmrl.datamodules import load_video, read_samples
-from mmrl.datamodules.decoding import choose_frames
+from mmrl.datamodules.media import decoder_process as decoder_module
+from mmrl.datamodules.media.decode_frames import choose_frames
 from PIL import Image
 
-from mmrl.clip import Clip
-from mmrl.errors import ConfigError, RecordError
+from mmrl.records.clip import Clip
+from mmrl.utils.errors import ConfigError, RecordError
 from tests.datamodules.clips import numbered, numbers, write_clip
 from tests.helpers import shared
 

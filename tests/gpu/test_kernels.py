@@ -8,7 +8,7 @@ import torch
 
 from mmrl import GRPO, PEPO, LoRA, Speedups
 from mmrl.policy.policy import SIMILARITY
-from mmrl.rollouts import Sampling
+from mmrl.records.rollouts import Sampling
 from mmrl.samplers import EMInfSampler, NativeSampler
 from tests.helpers import fit, flat, make_module, make_policy, prepare, random_answers, relative_error, video_samples
 

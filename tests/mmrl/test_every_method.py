@@ -25,8 +25,8 @@ from mmrl.cli.trainer import TrainerCLI
 from mmrl.credit import TokenCredit
 from mmrl.objectives import Aggregation, ClippedObjective, Correction, LossTerm, Objective, TokenMean
 from mmrl.objectives.loss import Loss
+from mmrl.records.rollouts import Sampling
 from mmrl.rewards.scoring import RewardSet
-from mmrl.rollouts import Sampling
 from mmrl.samplers import NativeSampler
 from mmrl.signals import Models
 from mmrl.signals.builtin import measure, resolve, resolve_live

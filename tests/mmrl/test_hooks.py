@@ -4,8 +4,8 @@ from lightning.pytorch import Callback
 
 from mmrl import GRPO, TokenCallback
 from mmrl.credit import TokenCredit
-from mmrl.errors import ConfigError
 from mmrl.objectives import ConstantMean
+from mmrl.utils.errors import ConfigError
 from tests.helpers import fit, flat, make_module, relative_error
 
 

@@ -5,7 +5,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from mmrl.pieces import token_ends, token_ranges
+from mmrl.utils.token_offsets import token_ends, token_ranges
 from tests.helpers import SMOLVLM2
 from tests.mmrl.rewards.answers import BYTES
 

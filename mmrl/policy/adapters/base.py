@@ -11,14 +11,14 @@ from PIL.Image import Image, new
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mmrl.clip import Clip
-from mmrl.errors import RecordError, brief
 from mmrl.policy.adapters.timing import video_metadata
 from mmrl.policy.vocabulary import control_tokens
-from mmrl.preview import Preview, size_of
-from mmrl.prompt import Prompt
-from mmrl.sample import Sample
+from mmrl.records.clip import Clip
+from mmrl.records.prompt import Prompt
+from mmrl.records.sample import Sample
+from mmrl.records.thumbnails import Preview, size_of
 from mmrl.utils.blame import ours, raise_if_ours
+from mmrl.utils.errors import RecordError, brief
 
 # How templates and processors refuse a chat or a shape. Any other error is a mismatch between mmrl and transformers.
 _REFUSALS = (ArithmeticError, RuntimeError, TemplateError, ValueError)

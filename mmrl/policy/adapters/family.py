@@ -9,10 +9,10 @@ from jaxtyping import Bool, Float, Int, UInt8
 from torch import Tensor
 from torchvision.transforms.v2.functional import InterpolationMode, resize
 
-from mmrl.clip import Clip
 from mmrl.policy.adapters.base import Adapter
-from mmrl.policy.packing import answer_positions
-from mmrl.prompt import Medium, Prompt
+from mmrl.policy.paths.packing import answer_positions
+from mmrl.records.clip import Clip
+from mmrl.records.prompt import Medium, Prompt
 from mmrl.utils.devices import upload
 
 # Processors resize in 8 bits. Stopping there keeps a prompt a quarter of the size until the tower needs it.

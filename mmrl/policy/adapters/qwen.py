@@ -12,15 +12,15 @@ from transformers import vision_utils
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 from transformers.models.qwen3_vl.video_processing_qwen3_vl import smart_resize as smart_resize_clip
 
-from mmrl.clip import Clip
-from mmrl.errors import require
 from mmrl.policy.adapters.family import KEEP_8_BIT, FamilyAdapter
 from mmrl.policy.adapters.timing import video_metadata
 from mmrl.policy.speedups.varlen import TOWER_ATTENTION
-from mmrl.preview import size_of
-from mmrl.prompt import Medium, Prompt
-from mmrl.sample import Sample
+from mmrl.records.clip import Clip
+from mmrl.records.prompt import Medium, Prompt
+from mmrl.records.sample import Sample
+from mmrl.records.thumbnails import size_of
 from mmrl.utils.devices import upload
+from mmrl.utils.errors import require
 
 # From the tower's order to (time, frame, colour, cell row, patch row, y, cell column, patch column, x).
 _FROM_PATCHES = (0, 6, 5, 1, 3, 7, 2, 4, 8)

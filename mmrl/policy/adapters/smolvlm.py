@@ -9,13 +9,13 @@ from PIL.Image import Image
 from torch import Tensor
 from transformers.video_utils import VideoMetadata
 
-from mmrl.clip import Clip
-from mmrl.errors import require
 from mmrl.policy.adapters.family import KEEP_8_BIT, FamilyAdapter
 from mmrl.policy.adapters.timing import video_metadata
-from mmrl.prompt import Medium, Prompt
-from mmrl.sample import Sample
+from mmrl.records.clip import Clip
+from mmrl.records.prompt import Medium, Prompt
+from mmrl.records.sample import Sample
 from mmrl.utils.devices import upload
+from mmrl.utils.errors import require
 
 
 class SmolVLMAdapter(FamilyAdapter):

@@ -7,16 +7,16 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
-from mmrl.policy.packing import fill_batches, pack, token_budget
-from mmrl.policy.path import Group
-from mmrl.policy.paths.cache import KeyValueCache
+from mmrl.policy.paths.base import Group
+from mmrl.policy.paths.kv_cache import KeyValueCache
+from mmrl.policy.paths.packing import fill_batches, pack, token_budget
 from mmrl.policy.similarity import SimilarityMeter
 from mmrl.policy.speedups.compiling import compiled_forward
-from mmrl.prompt import Prompt
+from mmrl.records.prompt import Prompt
 from mmrl.utils.devices import upload
 
 if TYPE_CHECKING:
-    from mmrl.policy.shared import SharedPrefixPath
+    from mmrl.policy.paths.packed import SharedPrefixPath
 
 
 def _call(block: nn.Module, *args: object, **kwargs: object) -> Tensor:

@@ -9,9 +9,9 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 
-from mmrl.policy.attention import Keys, PackedLayout, Queries
-from mmrl.policy.paths.cache import KeyValueCache
+from mmrl.policy.paths.attention import Keys, PackedLayout, Queries
 from mmrl.policy.paths.forest import Forest, Segment
+from mmrl.policy.paths.kv_cache import KeyValueCache
 from mmrl.policy.speedups.varlen import Sequences, varlen_attention
 
 # The relative error that rounding explains.

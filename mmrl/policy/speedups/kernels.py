@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from lightning.pytorch.utilities import rank_zero_info
 
-from mmrl.errors import brief
 from mmrl.utils.devices import is_simulated
+from mmrl.utils.errors import brief
 
 
 @dataclass(frozen=True)

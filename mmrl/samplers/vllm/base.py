@@ -13,17 +13,17 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from mmrl.errors import MMRLError, RecordError, require
 from mmrl.policy.adapters import ADAPTERS, FamilyAdapter, Qwen3Adapter, SmolVLMAdapter
 from mmrl.policy.lora import merged_weights
 from mmrl.policy.policy import Policy
 from mmrl.policy.vocabulary import control_tokens
-from mmrl.prompt import Prompt
-from mmrl.rollouts import Rollouts, Sampling
+from mmrl.records.prompt import Prompt
+from mmrl.records.rollouts import Rollouts, Sampling
 from mmrl.samplers.base import Sampler
 from mmrl.samplers.vllm.media import Item, media_items
 from mmrl.scaling.ranks import Ranks
-from mmrl.seeds import derive_seed
+from mmrl.utils.errors import MMRLError, RecordError, require
+from mmrl.utils.seeds import derive_seed
 
 if TYPE_CHECKING:
     from mmrl.modules.base import PolicyModule

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from mmrl.policy.adapters import FamilyAdapter, Qwen3Adapter, Qwen25Adapter, SmolVLMAdapter
-from mmrl.prompt import Medium, Prompt
+from mmrl.records.prompt import Medium, Prompt
 
 
 @dataclass

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable
 import torch
 import torch.distributed as dist
 
-from mmrl.errors import brief
 from mmrl.samplers.vllm.base import Reply, Request
 from mmrl.scaling.messages import decode, encode
 from mmrl.scaling.ranks import OtherRankError, Ranks
+from mmrl.utils.errors import brief
 
 
 class TensorParallel:

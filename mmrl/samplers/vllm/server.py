@@ -19,12 +19,12 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from mmrl.errors import MMRLError, brief, require
 from mmrl.policy.policy import Policy
 from mmrl.samplers.vllm.base import Reply, Request, VLLMBase, check_loaded, sending
 from mmrl.samplers.vllm.media import by_modality
 from mmrl.samplers.vllm.worker import model_kind
 from mmrl.scaling.ranks import Ranks
+from mmrl.utils.errors import MMRLError, brief, require
 
 if TYPE_CHECKING:
     from mmrl.modules.base import PolicyModule

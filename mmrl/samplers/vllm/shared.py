@@ -12,16 +12,16 @@ from weakref import ref
 import torch
 import torch.distributed as dist
 
-from mmrl.errors import ConfigError, MMRLError, at_least_one, brief, require
 from mmrl.policy.policy import Policy
-from mmrl.prompt import Prompt
-from mmrl.rollouts import Rollouts, Sampling
+from mmrl.records.prompt import Prompt
+from mmrl.records.rollouts import Rollouts, Sampling
 from mmrl.samplers.native import NativeSampler
 from mmrl.samplers.vllm.base import INSTALL, Reply, Request, VLLMBase, check_loaded, is_installed, sending
 from mmrl.samplers.vllm.media import by_modality
 from mmrl.samplers.vllm.parallel import TensorParallel
 from mmrl.scaling.randomness import random_states, set_random_states
 from mmrl.scaling.ranks import Ranks
+from mmrl.utils.errors import ConfigError, MMRLError, at_least_one, brief, require
 
 if TYPE_CHECKING:
     from mmrl.modules.base import PolicyModule

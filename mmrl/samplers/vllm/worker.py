@@ -8,7 +8,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from mmrl.errors import brief
+from mmrl.utils.errors import brief
 
 
 class VLLMWorker:

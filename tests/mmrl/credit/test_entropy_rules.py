@@ -18,7 +18,7 @@ from mmrl.credit import (
     R3RankingCredit,
     RLZVPCredit,
 )
-from mmrl.masked import share_of
+from mmrl.utils.masked import share_of
 from tests.mmrl.credit.cases import assert_credit, case, random_case
 
 HALF = math.sqrt(0.5)

@@ -5,8 +5,8 @@ import pytest
 from mmrl import GRPO, PEPO, PGPO, VPPO, Perceval, VideoKTR, credit
 from mmrl.advantages import RLOO
 from mmrl.bonuses import LengthBonus
-from mmrl.errors import ConfigError
 from mmrl.objectives import DrGRPO, SequenceMean
+from mmrl.utils.errors import ConfigError
 from tests.helpers import fit, make_module
 
 COMBINATIONS = [

@@ -10,7 +10,7 @@ from mmrl.credit import FSPOCredit, REDCredit, RTTCredit, SGRPOCredit, TEMPOCred
 from mmrl.credit.prefix_tree import value_steps
 from mmrl.objectives import ClippedObjective, TokenMean
 from mmrl.objectives.loss import Loss
-from mmrl.rollouts import Sampling
+from mmrl.records.rollouts import Sampling
 from tests.mmrl.credit.cases import assert_credit, case, random_case
 
 

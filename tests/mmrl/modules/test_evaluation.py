@@ -5,8 +5,8 @@ import torch
 from mmrl.datamodules import ImageDataModule
 
 from mmrl import GRPO, PEPO
-from mmrl.errors import ConfigError
-from mmrl.modules.metrics import pass_at_k
+from mmrl.training.metrics import pass_at_k
+from mmrl.utils.errors import ConfigError
 from tests.helpers import fit, flat, make_module, make_trainer, mixed_samples
 
 

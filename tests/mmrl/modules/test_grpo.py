@@ -9,11 +9,11 @@ from torch.utils.data import DataLoader
 from mmrl import GRPO, PEPO, LoRA, MMRLError, TokenCallback
 from mmrl.bonuses import LengthBonus
 from mmrl.credit import TokenCredit
-from mmrl.errors import ConfigError
 from mmrl.objectives import ClippedObjective, ConstantMean, SequenceMean, TokenMean
 from mmrl.objectives.loss import Loss
 from mmrl.policy.policy import Policy
 from mmrl.rewards import Reward
+from mmrl.utils.errors import ConfigError
 from tests.helpers import Checksum, fit, flat, make_module, make_policy, mixed_samples, relative_error
 from tests.tiny import OTHER_MODELS
 

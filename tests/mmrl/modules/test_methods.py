@@ -9,9 +9,9 @@ from mmrl.datamodules import ImageDataModule
 from mmrl import GRPO, PAPO, PEPO, PGPO, TGRPO, VPPO, Perceval, VideoKTR
 from mmrl.bonuses import LengthBonus, TemporalBonus
 from mmrl.credit import PercevalCredit
-from mmrl.errors import ConfigError
 from mmrl.objectives import PerceptionLoss, SequenceMean
-from mmrl.rollouts import Sampling
+from mmrl.records.rollouts import Sampling
+from mmrl.utils.errors import ConfigError
 from tests.helpers import bare_prompt, bare_rollouts, fit, fit_on_video, make_module, relative_error, sample
 
 

@@ -6,7 +6,7 @@ import pytest
 from torch.optim import SGD, AdamW
 
 from mmrl import GRPO
-from mmrl.errors import ConfigError
+from mmrl.utils.errors import ConfigError
 from tests.helpers import fit, make_module
 
 

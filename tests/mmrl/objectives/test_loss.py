@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from mmrl.credit import DropTruncatedCredit
-from mmrl.errors import ConfigError
 from mmrl.objectives import (
     BalancedMean,
     ClippedObjective,
@@ -20,7 +19,8 @@ from mmrl.objectives import (
     TruncatedCorrection,
 )
 from mmrl.objectives.loss import Loss
-from mmrl.rollouts import Sampling
+from mmrl.records.rollouts import Sampling
+from mmrl.utils.errors import ConfigError
 from tests.helpers import bare_prompt, bare_rollouts
 from tests.mmrl.objectives.cases import assert_near, at_ratios, loss_and_gradient
 

@@ -24,7 +24,7 @@ from mmrl.objectives import (
     SpanRatio,
 )
 from mmrl.objectives.kpo import kalman_filter
-from mmrl.rollouts import Sampling
+from mmrl.records.rollouts import Sampling
 from tests.helpers import bare_prompt
 from tests.mmrl.objectives.cases import assert_near, at_ratios, gradient_at, loss_and_gradient, own_loss, token_losses
 

@@ -9,7 +9,6 @@ import pytest
 from mmrl import GRPO, PEPO, VPPO, objectives
 from mmrl.advantages import GroupAdvantage
 from mmrl.credit import DropTruncatedCredit, EMRLCredit, R3RankingCredit, TwoSpanCredit
-from mmrl.errors import ConfigError
 from mmrl.objectives import (
     CPPO,
     GSPO,
@@ -27,6 +26,7 @@ from mmrl.objectives import (
     TokenMean,
     TruncatedCorrection,
 )
+from mmrl.utils.errors import ConfigError
 from tests.helpers import fit, make_module
 
 

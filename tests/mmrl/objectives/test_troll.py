@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from mmrl.objectives import TROLL, ClippedObjective
-from mmrl.objectives.support import CurrentBins, OldBins
+from mmrl.objectives.top_k_bins import CurrentBins, OldBins
 from mmrl.objectives.troll import project
-from mmrl.rollouts import Sampling
+from mmrl.records.rollouts import Sampling
 from mmrl.signals import Models
 from tests.helpers import bare_rollouts, flat, make_policy, mixed_samples, prepare, random_answers, relative_error
 from tests.mmrl.objectives.cases import assert_near

@@ -5,9 +5,9 @@ import pytest
 from mmrl.datamodules import load_image, read_samples
 from PIL import Image, ImageDraw, ImageFont
 
-from mmrl.clip import Clip
 from mmrl.pages.explanation import completion_ids, given_answer, temporal_dependence, visual_dependence
-from mmrl.rollouts import Sampling
+from mmrl.records.clip import Clip
+from mmrl.records.rollouts import Sampling
 from tests.helpers import SMOLVLM2, make_policy, prepare, sample
 
 pytestmark = pytest.mark.pretrained

@@ -5,9 +5,9 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mmrl.policy import few_rows as module
-from mmrl.policy.few_rows import few_rows
-from mmrl.rollouts import Sampling
+from mmrl.policy.speedups import decode_linear as module
+from mmrl.policy.speedups.decode_linear import few_rows
+from mmrl.records.rollouts import Sampling
 from mmrl.samplers import NativeSampler
 from tests.helpers import make_policy, mixed_samples, prepare
 

@@ -8,8 +8,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoProcessor, GPT2Config, modeling_utils
 
 from mmrl import GRPO
-from mmrl.errors import ConfigError, RecordError
 from mmrl.policy.loading import load_adapter
+from mmrl.utils.errors import ConfigError, RecordError
 from tests.helpers import clip, fit, make_module, make_policy, picture, prepare, random_answers, sample
 from tests.mmrl.policy.oracle import Oracle
 

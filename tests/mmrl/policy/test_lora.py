@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from mmrl import GRPO, LoRA
-from mmrl.errors import ConfigError
 from mmrl.policy.lora import add_adapters
+from mmrl.utils.errors import ConfigError
 from tests.helpers import fit, flat, make_module, make_policy
 
 

@@ -4,8 +4,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from mmrl.policy.packing import micro_batches, pack, token_budget
-from mmrl.policy.path import Group
+from mmrl.policy.paths.base import Group
+from mmrl.policy.paths.packing import micro_batches, pack, token_budget
 from tests.helpers import bare_prompt, random_answers
 
 

@@ -11,8 +11,8 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mmrl import LoRA
-from mmrl.policy import shared
-from mmrl.policy.remaking import made_from, remaking
+from mmrl.policy.paths import packed as shared
+from mmrl.policy.speedups.recompute import made_from, remaking
 from tests.helpers import flat, make_policy, mixed_samples, prepare, random_answers
 
 

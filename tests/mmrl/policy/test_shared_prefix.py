@@ -5,7 +5,7 @@ import torch
 
 from mmrl.policy import vocabulary
 from mmrl.policy.policy import ENTROPY, SIMILARITY
-from mmrl.rollouts import Sampling
+from mmrl.records.rollouts import Sampling
 from tests.helpers import (
     SMALL_TILES,
     SMOLVLM2,

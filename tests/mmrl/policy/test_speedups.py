@@ -5,9 +5,9 @@ import torch
 
 from mmrl import Speedups
 from mmrl.policy import policy as policy_module
-from mmrl.policy.attention import PackedLayout
-from mmrl.policy.paths.cache import LayerCache
+from mmrl.policy.paths.attention import PackedLayout
 from mmrl.policy.paths.forest import Forest, Segment
+from mmrl.policy.paths.kv_cache import LayerCache
 from mmrl.policy.speedups.kernels import Kernels
 from mmrl.samplers import NativeSampler
 from mmrl.samplers.decode_check import decoding_gap

@@ -7,9 +7,9 @@ import torch
 import transformers
 from packaging.version import Version
 
-from mmrl.errors import RecordError
 from mmrl.policy.loading import load_adapter
 from mmrl.policy.policy import ENTROPY, SIMILARITY
+from mmrl.utils.errors import RecordError
 from tests.helpers import SMALL_TILES, SMOLVLM2, clip, make_policy, prepare, random_answers, sample, video_samples
 from tests.mmrl.policy.equality import assert_paths_agree
 from tests.mmrl.policy.oracle import Oracle

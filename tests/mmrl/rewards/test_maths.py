@@ -3,8 +3,9 @@ from contextlib import closing
 
 import pytest
 
-from mmrl.rewards import Completion, MathAnswer, pool
-from mmrl.rewards.worker import Worker
+from mmrl.rewards import Completion, MathAnswer
+from mmrl.rewards.runtime import pool
+from mmrl.rewards.runtime.worker import Worker
 from tests.helpers import read_jsonl, sample, shared
 
 

@@ -9,8 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from mmrl.errors import ConfigError, RewardError
 from mmrl.rewards import Completion, ModelJudge
+from mmrl.utils.errors import ConfigError, RewardError
 from tests.mmrl.rewards.answers import answers, record, run
 
 KEY = "made-up-key-123"

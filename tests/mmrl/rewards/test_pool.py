@@ -7,8 +7,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from mmrl.errors import RewardError
-from mmrl.rewards import MathAnswer, cores, pool
+from mmrl.rewards import MathAnswer
+from mmrl.rewards.runtime import cores, pool
+from mmrl.utils.errors import RewardError
 
 VARIABLES = ["LOCAL_WORLD_SIZE", "WORLD_SIZE", "SLURM_CPUS_PER_TASK", "SLURM_NTASKS_PER_NODE"]
 

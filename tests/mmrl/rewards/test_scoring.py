@@ -7,9 +7,9 @@ import torch
 from mmrl.datamodules import ImageDataModule
 
 from mmrl import GRPO
-from mmrl.errors import ConfigError, RewardError
 from mmrl.rewards import ExactAnswer, Format, FunctionReward
 from mmrl.rewards.scoring import RewardSet
+from mmrl.utils.errors import ConfigError, RewardError
 from tests.helpers import bare_prompt, bare_rollouts, fit, make_module, picture, sample
 
 

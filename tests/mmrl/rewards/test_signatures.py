@@ -6,9 +6,9 @@ from functools import partial
 
 import pytest
 
-from mmrl.errors import ConfigError, RewardError
 from mmrl.rewards import ExactAnswer, FunctionReward, Score, Span
 from mmrl.rewards.scoring import RewardSet
+from mmrl.utils.errors import ConfigError, RewardError
 from tests.helpers import SMALL_TILES, SMOLVLM2, picture, read_jsonl, read_metrics, sample, shared
 from tests.mmrl.rewards.answers import answers, record, run
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from mmrl import GRPO
-from mmrl.errors import ConfigError, RewardError
 from mmrl.rewards import ExactAnswer, Format, Reward, Score, Span, SpanJudge
 from mmrl.rewards.scoring import RewardSet
+from mmrl.utils.errors import ConfigError, RewardError
 from tests.helpers import Checksum, fit, make_module
 from tests.mmrl.rewards.answers import BYTES, answers, run
 

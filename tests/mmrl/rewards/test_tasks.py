@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from mmrl.errors import ConfigError, RewardError
+from mmrl.records.rollouts import Sampling
 from mmrl.rewards import (
     CCC,
     BoxIoU,
@@ -19,7 +19,7 @@ from mmrl.rewards import (
     VideoR1Answer,
 )
 from mmrl.rewards.scoring import RewardSet
-from mmrl.rollouts import Sampling
+from mmrl.utils.errors import ConfigError, RewardError
 from tests.mmrl.rewards.answers import answers, record, run
 
 

@@ -6,9 +6,9 @@ from contextlib import closing
 
 import pytest
 
-from mmrl.errors import ConfigError, RewardError
 from mmrl.rewards import FunctionReward, Reward, SpanJudge
 from mmrl.rewards.scoring import RewardSet
+from mmrl.utils.errors import ConfigError, RewardError
 from tests.helpers import read_metrics
 from tests.mmrl.rewards.answers import answers, record, run
 

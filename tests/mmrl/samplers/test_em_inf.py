@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from mmrl.policy.vocabulary import entropy
-from mmrl.rollouts import Sampling
+from mmrl.records.rollouts import Sampling
 from mmrl.samplers import EMInfSampler, NativeSampler
 from tests.helpers import make_policy, mixed_samples, prepare
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mmrl.policy.policy import SIMILARITY
-from mmrl.rollouts import Sampling
+from mmrl.records.rollouts import Sampling
 from mmrl.samplers import NativeSampler
 from tests.helpers import make_policy, mixed_samples, prepare
 from tests.mmrl.policy.oracle import Oracle

@@ -17,13 +17,13 @@ from mmrl.datamodules import ImageDataModule
 
 from mmrl import DAPO, GRPO
 from mmrl.cli.trainer import TrainerCLI
-from mmrl.errors import ConfigError, MMRLError
-from mmrl.rollouts import Sampling
+from mmrl.records.rollouts import Sampling
 from mmrl.samplers import NativeSampler, VLLMSampler, VLLMServerSampler, VLLMWorker
 from mmrl.samplers.vllm import base, server, worker
 from mmrl.samplers.vllm.base import Reply, _check_reply, _rollouts, sending
 from mmrl.samplers.vllm.media import _pace, media_items
 from mmrl.scaling.ranks import Ranks
+from mmrl.utils.errors import ConfigError, MMRLError
 from tests.helpers import (
     ROOT,
     Checksum,

@@ -14,12 +14,12 @@ import torch
 from torch.utils.data import DataLoader
 
 from mmrl import GRPO
-from mmrl.errors import ConfigError, MMRLError, RecordError
 from mmrl.policy.lora import LoRA
-from mmrl.rollouts import Sampling
+from mmrl.records.rollouts import Sampling
 from mmrl.samplers import NativeSampler, VLLMSampler, VLLMServerSampler
 from mmrl.samplers.vllm import base, shared
 from mmrl.scaling.ranks import Ranks
+from mmrl.utils.errors import ConfigError, MMRLError, RecordError
 from tests.helpers import (
     SMOLVLM2,
     clip,

@@ -8,7 +8,7 @@ from torch._dynamo.testing import CompileCounter
 
 from mmrl.policy.policy import SIMILARITY
 from mmrl.policy.speedups.compiling import any_size
-from mmrl.rollouts import Sampling
+from mmrl.records.rollouts import Sampling
 from mmrl.samplers import NativeSampler, native, wave
 from mmrl.samplers.wave import Wave
 from tests.helpers import make_policy, mixed_samples, prepare

@@ -17,11 +17,11 @@ from torch.optim import AdamW
 
 from mmrl import DAPO, FSDP, GRPO, PAPO, PEPO, PGPO, TGRPO, VPPO, LoRA, MMRLError, VideoKTR
 from mmrl.credit import AnchorCredit, DelTACredit, FlowTracerCredit, PGPOCredit, THRCredit, TokenCredit, VERLCredit
-from mmrl.errors import brief
 from mmrl.objectives import GSPO, TROLL, SENTLoss
 from mmrl.samplers import NativeSampler
 from mmrl.scaling.sharding import local
 from mmrl.signals import Signal
+from mmrl.utils.errors import brief
 from tests.helpers import Checksum, Recorder, clip, make_module, make_trainer, picture, sample
 from tests.mmrl.samplers.stand_in import on_a_shared_engine
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from mmrl.rollouts import Rollouts, Sampling
+from mmrl.records.rollouts import Rollouts, Sampling
 from mmrl.scaling.messages import decode, encode
 from mmrl.scaling.unpadded import Unpadded
 from tests.helpers import bare_prompt, random_answers

@@ -3,11 +3,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from mmrl.errors import ConfigError
 from mmrl.policy import vocabulary
-from mmrl.rollouts import Sampling
+from mmrl.records.rollouts import Sampling
 from mmrl.signals import BlackenedPatches, HiddenVision, Models, ShuffledFrames, ViewKL, ViewLogp
 from mmrl.signals.builtin import measure, resolve
+from mmrl.utils.errors import ConfigError
 from tests.helpers import clip, make_policy, picture, prepare, random_answers, sample, video_samples
 
 LENGTHS = [[5, 1, 9], [3, 7], [2, 4], [6]]

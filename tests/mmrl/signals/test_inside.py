@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from mmrl.policy import inside
-from mmrl.policy.inside import Attention
-from mmrl.rollouts import Rollouts, Sampling
+from mmrl.policy import activations as inside
+from mmrl.policy.activations import Attention
+from mmrl.records.rollouts import Rollouts, Sampling
 from mmrl.scaling.ranks import Ranks
 from mmrl.signals import Models
 from mmrl.signals.attention import AttentionEntropy, spread

@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from mmrl.errors import RecordError
 from mmrl.signals import Models
 from mmrl.signals.builtin import measure, resolve
 from mmrl.signals.rubric import RubricFreeLogp
 from mmrl.signals.text import PhraseMask
+from mmrl.utils.errors import RecordError
 from tests.helpers import clip, make_policy, picture, prepare, random_answers, sample
 
 

@@ -1,0 +1,41 @@
+"""Finds callbacks and credit rules that would work against each other."""
+
+from typing import Any, TypeVar
+
+from lightning.pytorch import Trainer
+
+from mmrl.credit import EMRLCredit
+from mmrl.training.hooks import TokenCallback
+from mmrl.utils.errors import require
+
+Kind = TypeVar("Kind")
+
+
+def others(callback: object, trainer: Any, kind: type[Kind]) -> list[Kind]:
+    """The trainer's other callbacks of some kind."""
+    return [each for each in trainer.callbacks if each is not callback and isinstance(each, kind)]
+
+
+def require_single(callback: object, trainer: Any) -> None:
+    """For a callback of which a second would compound or overwrite the first."""
+    require(not others(callback, trainer, type(callback)), listed_twice(callback))
+
+
+def listed_twice(callback: object) -> str:
+    return f"{type(callback).__name__} is in --trainer.callbacks twice. Keep one: += adds to the config's callbacks."
+
+
+class KeepsEntropy(TokenCallback):
+    """A callback that works to keep entropy up."""
+
+    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        if stage == "fit":
+            self.check(trainer, pl_module)
+
+    def check(self, trainer: Trainer, pl_module: Any) -> None:
+        """Raise a ``ConfigError`` if it cannot work with the rest of the run."""
+        require_single(self, trainer)
+        require(
+            not any(isinstance(rule, EMRLCredit) for rule in pl_module.credit),
+            f"EMRLCredit lowers entropy, and {type(self).__name__} keeps it up. Remove one.",
+        )

@@ -1,0 +1,1 @@
+"""Logs, monitors, checkpoints and the report of a run folder."""

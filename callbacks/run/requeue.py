@@ -1,0 +1,49 @@
+"""Carries a run across SLURM's time limit."""
+
+import signal
+import subprocess
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+
+from mmrl.scaling.slurm import job_id, note_run
+from mmrl.utils.errors import MMRLError, brief
+
+from .checkpoint import last_checkpoint
+
+
+class SlurmRequeue(Checkpoint):
+    """On SIGUSR1, finishes the rollout, saves, and puts the job back in the queue. ``mmrl fit`` then resumes by itself.
+
+    Lightning's own handler would save at once, in the middle of a step, which ranks do not reach together.
+    """
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.signalled = False
+        if stage == "fit":
+            self.previous = signal.signal(signal.SIGUSR1, lambda *_: setattr(self, "signalled", True))
+            checkpoint = last_checkpoint(trainer)
+            if trainer.is_global_zero:
+                note_run(trainer.default_root_dir, checkpoint)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
+        if any(pl_module.ranks.gather(self.signalled)) and pl_module.between_rollouts:
+            trainer.save_checkpoint(last_checkpoint(trainer), weights_only=False)
+            with pl_module.ranks.together():
+                if trainer.is_global_zero:
+                    print(f"\nSaved step {trainer.global_step}. Requeueing job {job_id()}.", flush=True)
+                    self._requeue()
+            raise SystemExit(0)
+
+    def _requeue(self) -> None:
+        try:
+            subprocess.run(["scontrol", "requeue", job_id() or ""], check=True)
+        except (OSError, subprocess.CalledProcessError) as error:
+            raise MMRLError(
+                f"The run is saved, but the job was not requeued ({brief(error)}). Submit it again with --ckpt_path."
+            ) from error
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            signal.signal(signal.SIGUSR1, self.previous)

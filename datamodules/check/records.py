@@ -1,0 +1,102 @@
+"""Does to every record what training would, short of running a model, and notes what it finds."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from mmrl.records.sample import Sample
+from mmrl.utils.errors import MMRLError, RecordError
+
+from ..image import ImageDataModule
+from ..mixing import Mixture
+from ..prompts import PromptDataset
+from ..samples import BadRecord
+
+
+@dataclass
+class Findings:
+    """What some records showed. Sizes are kept as counts of each value, so that memory does not grow with the data."""
+
+    records: int = 0
+    problems: list[dict[str, str]] = field(default_factory=list)
+    kinds: Counter[str] = field(default_factory=Counter)
+    without_answer: int = 0
+    image_sizes: Counter[tuple[int, int]] = field(default_factory=Counter)
+    frame_sizes: Counter[tuple[int, int]] = field(default_factory=Counter)
+    frame_counts: Counter[int] = field(default_factory=Counter)
+    clip_seconds: Counter[float] = field(default_factory=Counter)
+    prompt_tokens: Counter[int] = field(default_factory=Counter)
+
+    def add(self, other: "Findings") -> None:
+        for name, value in vars(other).items():
+            mine = getattr(self, name)
+            mine += value
+            setattr(self, name, mine)
+
+
+@dataclass
+class _Inspector(Dataset[Findings | MMRLError]):
+    dataset: PromptDataset
+
+    def __getitem__(self, indices: range) -> Findings | MMRLError:
+        found = Findings(len(indices))
+        for index in indices:
+            sample = None
+            try:
+                sample = self.dataset.samples[index]
+                self._inspect(sample, found)
+            except RecordError as error:
+                where = (
+                    error.origin if isinstance(error, BadRecord) else sample.where if sample else f"record {index + 1}"
+                )
+                found.problems.append({"record": where, "message": str(error).removeprefix(f"{where}: ")})
+            except MMRLError as error:  # a loader would bury its message in the worker's traceback
+                return error
+        return found
+
+    def _inspect(self, sample: Sample, found: Findings) -> None:
+        sample, images, clips = self.dataset.load(sample)
+        found.kinds[" and ".join(["images"] * bool(images) + ["clips"] * bool(clips)) or "text only"] += 1
+        found.without_answer += sample.answer is None
+        found.image_sizes.update(image.size for image in images)
+        found.frame_sizes.update((clip.frames.shape[2], clip.frames.shape[1]) for clip in clips)
+        found.frame_counts.update(map(len, clips))
+        found.clip_seconds.update(round(clip.times[-1] - clip.times[0], 1) for clip in clips)
+        if (preparer := self.dataset.preparer) is not None:
+            # Without the limit first, so that the prompts that are over it are measured too.
+            length = len(replace(preparer, max_prompt_tokens=None)(sample, images, clips))
+            found.prompt_tokens[length] += 1
+            if preparer.max_prompt_tokens is not None and length > preparer.max_prompt_tokens:
+                preparer(sample, images, clips)
+
+
+def open_dataset(data: ImageDataModule, split: str, preparer: Any) -> PromptDataset:
+    """A split with each record once, whatever its weight."""
+    samples = data._read(split)
+    return data._dataset(samples.once_each() if isinstance(samples, Mixture) else samples, preparer)
+
+
+def inspect_records(dataset: PromptDataset, workers: int) -> Iterator[Findings]:
+    """The findings of one stretch of records after another, in order."""
+    total = len(dataset)
+    size = min(64, 1 + total // (16 * max(1, workers)))
+    stretches: Sequence[range] = [range(start, min(total, start + size)) for start in range(0, total, size)]
+    for found in DataLoader(
+        _Inspector(dataset),
+        batch_size=None,
+        sampler=stretches,
+        collate_fn=_unchanged,
+        num_workers=min(workers, total),
+        generator=torch.Generator(),
+    ):
+        if isinstance(found, MMRLError):
+            raise found
+        yield found
+
+
+def _unchanged(found: Any) -> Any:
+    return found

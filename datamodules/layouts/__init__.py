@@ -1,0 +1,1 @@
+"""From a record, in any trainer's layout, to a ``Sample``."""

@@ -1,0 +1,102 @@
+"""Which of a record's fields plays which role."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from mmrl.utils.errors import RecordError, require, suggestion
+
+# For each role, the fields that can play it. The first that holds a value wins. A dot reaches into an object.
+FIELDS = {
+    "prompt": ("prompt", "messages", "conversations", "problem", "question"),
+    "answer": ("reward_model.ground_truth", "answer", "solution", "ground_truth"),
+    "images": ("images", "image"),
+    "videos": ("videos", "video"),
+    "options": ("options",),
+    "id": ("id", "problem_id"),
+    # Not `start` and `end`: in temporal grounding those are the answer, which a clip cut to them gives away.
+    "video_start": ("video_start",),
+    "video_end": ("video_end",),
+    "frame_rate": ("frame_rate", "fps"),
+}
+
+
+def fold(name: Any) -> str:
+    """A column's name without what a spreadsheet's user would not notice: Ground Truth is ground_truth."""
+    return "_".join(str(name).casefold().split())
+
+
+def holds_value(value: Any) -> bool:
+    """In a table an unused cell is null, empty or NaN."""
+    if isinstance(value, float):
+        return value == value
+    return value is not None and not (isinstance(value, str | list | dict) and len(value) == 0)
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+class Columns:
+    """The usual names, except where the user has mapped a role to a column of their own, or to none."""
+
+    def __init__(self, mapping: Mapping[str, str | None] | None = None) -> None:
+        require(
+            mapping is None or isinstance(mapping, Mapping), f"columns must be like {{prompt: query}}, got {mapping!r}."
+        )
+        self.mapping = dict(mapping or {})
+        for role, name in self.mapping.items():
+            require(
+                role in FIELDS,
+                f"columns has the role {role!r}.{suggestion(str(role), FIELDS)} Write it as {{role: your column}}, "
+                f"where the roles are {', '.join(FIELDS)}.",
+            )
+            require(
+                isinstance(name, str) or (name is None and role != "prompt"),
+                f"columns must map {role} to a column's name, got {name!r}.",
+            )
+        self.fields = FIELDS | {role: () if name is None else (fold(name),) for role, name in self.mapping.items()}
+        # A column that was given another role loses its usual one: an answer kept in `image` is no image.
+        taken = {fold(name) for name in self.mapping.values() if name is not None}
+        for role in FIELDS.keys() - self.mapping.keys():
+            self.fields[role] = tuple(name for name in FIELDS[role] if name not in taken)
+        require(
+            not set(self.fields["prompt"]) & set(self.fields["answer"]),
+            "columns maps prompt and answer to one column, which would show the model the answer. Map them apart.",
+        )
+
+    def names(self, role: str) -> set[str]:
+        """The columns that may hold a role."""
+        return {*self.fields[role], *(name.partition(".")[0] for name in self.fields[role] if role != "answer")}
+
+
+class Fields:
+    """One record, whose fields are found in any letter case."""
+
+    def __init__(self, record: Mapping[str, Any], columns: Columns) -> None:
+        self.record, self.columns = record, columns
+        self.spellings: dict[str, list[str]] = {}
+        for name in record:
+            self.spellings.setdefault(fold(name), []).append(name)
+
+    def has(self, name: str) -> bool:
+        """Whether there is such a column, even if it is empty here."""
+        return name in self.spellings or self.get(name) is not None
+
+    def get(self, name: str) -> Any:
+        """A field's value, or None if it holds none."""
+        if name not in self.spellings:
+            outer, dot, inner = name.partition(".")
+            value = self.get(outer) if dot else None
+            return Fields(value, self.columns).get(inner) if isinstance(value, Mapping) else None
+        values = [self.record[each] for each in self.spellings[name] if holds_value(self.record[each])]
+        if any(value != values[0] for value in values[1:]):
+            names = " and ".join(map(repr, self.spellings[name]))
+            raise RecordError(f"its fields {names} differ only in how their names are written. Rename one.")
+        return values[0] if values else None
+
+    def find(self, role: str) -> tuple[str | None, Any]:
+        """The field that plays a role, and its value."""
+        for name in self.columns.fields[role]:
+            if (value := self.get(name)) is not None:
+                return name, value
+        return None, None

@@ -1,0 +1,68 @@
+"""Finds the files that a record names, without opening them."""
+
+import base64
+import os
+import re
+import unicodedata
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from mmrl.utils.errors import RecordError
+
+from ..paths import kind_of
+from .download import is_url, refuse_url
+from .load_video import split_video
+
+# How a JPEG, a PNG, a GIF and a WebP start in base64.
+_BASE64 = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR)[A-Za-z0-9+/=\r\n]{40,}")
+
+
+@dataclass
+class MediaFinder:
+    """Makes paths absolute, and checks them. Embedded media pass through."""
+
+    root: Path
+    fetch_urls: bool
+
+    def image(self, source: Any) -> Any:
+        while isinstance(source, Mapping) and (keys := [k for k in ("bytes", "path", "image", "url") if source.get(k)]):
+            source = source[keys[0]]
+        if isinstance(source, str) and _BASE64.fullmatch(source):
+            return base64.b64decode(source + "==") if len("".join(source.split()).rstrip("=")) % 4 != 1 else b""
+        return self._find(source, "image")
+
+    def clip(self, source: Any, of_record: dict[str, Any]) -> Any:
+        """A source for ``load_video``. A clip's own settings win over its record's."""
+        source, settings = split_video(source)
+        source = [self.image(frame) for frame in source] if isinstance(source, list) else self._find(source, "clip")
+        if not (isinstance(source, list) or (isinstance(source, str) and os.path.isdir(source))):
+            of_record = {**of_record, "frame_rate": None}  # a file has times of its own
+        source, settings = split_video({"video": source, **of_record, **settings})
+        return {"video": source, **settings} if settings else source
+
+    def _find(self, source: Any, kind: str) -> Any:
+        if source is None or isinstance(source, int | float | list | Mapping):
+            raise RecordError(f"{source!r:.80} is not {'an image' if kind == 'image' else 'a clip'}. Give a path.")
+        if not isinstance(source, str) or source.startswith("data:"):
+            return source
+        if is_url(source):
+            return source if self.fetch_urls else refuse_url(source)
+        name = source.removeprefix("file://")
+        for spelling in _spellings(name, is_uri=name != source):
+            path = os.path.join(self.root, os.path.expanduser(spelling))
+            if (found := kind_of(path)) == "file" or (found == "folder" and kind == "clip" and spelling):
+                return str(Path(path))
+        raise RecordError(
+            f"the {kind} {source[:200]!r} does not exist (looked for {str(self.root / name)[:400]}). Correct the "
+            "record, or point --data.media_root at the folder that holds it."
+        )
+
+
+def _spellings(name: str, is_uri: bool) -> Any:
+    """The name as written, and then as Windows, a spreadsheet or macOS may have changed it."""
+    yield name
+    name = (unquote(name) if is_uri else name).strip().replace("\\", "/")
+    yield from (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))

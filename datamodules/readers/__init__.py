@@ -1,0 +1,1 @@
+"""Dataset files and Hub datasets, as lazy sequences of records."""

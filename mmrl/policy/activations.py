@@ -1,0 +1,160 @@
+"""Passes that show a model's last hidden states or its attention. They take no gradient, and need gathered weights."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from mmrl.policy.paths.attention import Keys, Queries
+from mmrl.policy.paths.base import Group
+from mmrl.policy.paths.packed import SharedPrefixPath
+from mmrl.policy.paths.packing import pack
+from mmrl.policy.paths.plain import PlainPath
+from mmrl.policy.policy import Policy
+from mmrl.records.rollouts import Rollouts
+from mmrl.utils.errors import ConfigError
+
+# The most attention scores that exist at once, over the heads of one layer.
+BLOCK_SCORES = 2**25
+_BLOCK_QUERIES = 512
+
+
+def in_float32(device: torch.device) -> torch.autocast:
+    """Within this, mixed precision leaves matrix products alone."""
+    return torch.autocast(device.type, enabled=False)
+
+
+@dataclass
+class Trace:
+    """The last layer along one answer.
+
+    Attributes:
+        row: The answer's row in the rollouts.
+        hidden: The output head's input, from the prompt's last token to the answer's. Place t predicts token t.
+        states: What ``policy.path.project`` turns into each token's logits.
+    """
+
+    row: int
+    hidden: Float[Tensor, "token+1 dim"]
+    states: Float[Tensor, "token width"]
+
+
+@torch.no_grad()
+def traces(policy: Policy, rollouts: Rollouts, rows: Sequence[int]) -> Iterator[Trace]:
+    """A trace for each of these answers that is not empty. One micro-batch of them exists at a time."""
+    path = policy.path
+    for members, groups in _micro_batches(policy, rollouts, rows):
+        if isinstance(path, SharedPrefixPath):
+            packed = pack(groups, feed_last_token=True, device=policy.device)
+            pieces = iter(policy(partial(path.run_row, packed, None)).split(packed.forest.lengths))
+            for own in members:
+                last_of_prompt = next(pieces)[-1:]
+                for row in own:
+                    hidden = torch.cat([last_of_prompt, next(pieces)])
+                    yield Trace(row, hidden, hidden[:-1])
+        else:
+            for own, group in zip(members, groups, strict=True):
+                for row, answer in zip(own, group.answers, strict=True):
+                    yield _plain_trace(policy, row, Group(group.prompt, [answer]))
+
+
+def _plain_trace(policy: Policy, row: int, group: Group) -> Trace:
+    assert isinstance(policy.path, PlainPath)
+    seen: list[Tensor] = []
+    with policy.model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+        logits, _ = policy(partial(policy.path.states, [group], False))
+    return Trace(row, seen[0][0, -len(logits) - 1 :], logits)
+
+
+@dataclass
+class Attention:
+    """What a run of tokens attends to, as the mean over heads and some layers.
+
+    Fused kernels return no weights, so they are worked out again from queries and keys, a few rows at a time.
+
+    Attributes:
+        queries: For each layer, those of the run.
+        keys: For each layer, those of all that the run can see, in pieces. The run's own come last.
+        scale: The factor on the scores.
+    """
+
+    queries: list[Float[Tensor, "query head dim"]]
+    keys: list[list[Float[Tensor, "key kv_head dim"]]]
+    scale: float
+
+    def __len__(self) -> int:
+        return len(self.queries[0])
+
+    def blocks(self, backwards: bool = False) -> Iterator[Float[Tensor, "query key"]]:
+        """The map's rows, in order. A block ends with its last query's key, so its width tells where it lies."""
+        keys = [torch.cat(pieces) for pieces in self.keys]
+        before, (_, heads, _) = len(keys[0]) - len(self), self.queries[0].shape
+        size = max(1, min(_BLOCK_QUERIES, BLOCK_SCORES // (heads * len(keys[0]))))
+        for start in range(0, len(self), size)[:: -1 if backwards else 1]:
+            stop = min(start + size, len(self))
+            layers = (self._mean(q[start:stop], k[: before + stop]) for q, k in zip(self.queries, keys, strict=True))
+            yield sum(layers, next(layers)) / len(keys)
+
+    def _mean(self, query: Tensor, key: Tensor) -> Float[Tensor, "query key"]:
+        with in_float32(query.device):
+            grouped = self.scale * query.float().unflatten(1, (key.shape[1], -1))
+            scores = torch.einsum("qhrd,khd->hrqk", grouped, key.float())
+        ahead = torch.ones(len(query), len(query), dtype=torch.bool, device=query.device).triu(1)
+        scores[..., -len(query) :].masked_fill_(ahead, -torch.inf)
+        return scores.softmax(dim=-1).mean(dim=(0, 1))
+
+
+@torch.no_grad()
+def attentions(
+    policy: Policy, rollouts: Rollouts, rows: Sequence[int], layers: Collection[int]
+) -> Iterator[tuple[Attention, dict[int, Attention]]]:
+    """A prompt's attention, and by row that of its answers that are not empty. A large group comes in parts.
+
+    All that is kept is the queries and keys of these layers, for one micro-batch.
+    """
+    if not isinstance(policy.path, SharedPrefixPath):
+        raise ConfigError("Attention can be read on the shared-prefix path alone. Take --model.share_prefix false out.")
+    for members, groups in _micro_batches(policy, rollouts, rows):
+        packed = pack(groups, feed_last_token=True, device=policy.device)
+        watcher = _Watcher(packed.forest.lengths, layers)
+        policy(partial(policy.path.run_row, packed, None, watcher))
+        first = 0
+        for own in members:
+            yield watcher.of(first), {row: watcher.of(first, first + number) for number, row in enumerate(own, 1)}
+            first += 1 + len(own)
+
+
+class _Watcher:
+    def __init__(self, runs: list[int], layers: Collection[int]) -> None:
+        self.runs = runs
+        self.layers = layers
+        self.seen: list[Any] = []
+        self.scale = 1.0
+
+    def __call__(self, layer: int, query: Queries, key: Keys, value: Keys, scale: float) -> None:
+        if layer in self.layers:
+            self.seen.append([query.split(self.runs), key.split(self.runs)])
+            self.scale = scale
+
+    def of(self, *runs: int) -> Attention:
+        """That of the last of these runs, which sees them all."""
+        queries = [query[runs[-1]] for query, _ in self.seen]
+        return Attention(queries, [[key[run] for run in runs] for _, key in self.seen], self.scale)
+
+
+def _micro_batches(
+    policy: Policy, rollouts: Rollouts, rows: Sequence[int]
+) -> Iterator[tuple[list[list[int]], list[Group]]]:
+    """For each micro-batch, the rows of each of its groups, and those groups."""
+    ids, lengths, group = rollouts.completion_ids.cpu(), rollouts.lengths.tolist(), rollouts.group.tolist()
+    rows = [row for row in rows if lengths[row]]
+    for batch in policy.micro_batches(rollouts.select(rows)):
+        members: dict[int, list[int]] = {}
+        for row in (rows[number] for number in batch):
+            members.setdefault(group[row], []).append(row)
+        groups = [Group(rollouts.prompts[i], [ids[row, : lengths[row]] for row in own]) for i, own in members.items()]
+        yield list(members.values()), groups

@@ -1,0 +1,111 @@
+"""Lays prompts and answers out in one row, and divides work by a token budget."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from mmrl.policy.paths.base import Group
+from mmrl.policy.paths.forest import Forest, Segment
+from mmrl.policy.vocabulary import CHUNK_TOKENS
+from mmrl.records.prompt import Prompt
+from mmrl.records.rollouts import Rollouts
+from mmrl.utils.devices import is_accelerator, upload
+
+
+@dataclass
+class PackedRow:
+    """``[prompt, answer 1, ..., answer G, next prompt, ...]`` without padding.
+
+    Attributes:
+        prompts: The prompts in the row.
+        forest: A segment for each of them, and under it one for each of its answers.
+        ids: The token ids.
+        positions: Rotary positions. Every answer goes on from its prompt's largest.
+        vision_of: For a vision token the number of its prompt, and -1 elsewhere. On the CPU.
+        answer_to: For an answer token the number of its prompt, and -1 elsewhere. On the CPU.
+        predictors: For each answer token, the place in the row that predicts it.
+    """
+
+    prompts: list[Prompt]
+    forest: Forest
+    ids: Int[Tensor, "token"]
+    positions: Int[Tensor, "axis token"]
+    vision_of: Int[Tensor, "token"]
+    answer_to: Int[Tensor, "token"]
+    predictors: Int[Tensor, "answer_token"]
+
+
+def answer_positions(prompt: Prompt, length: int) -> Int[Tensor, "axis token"]:
+    """The positions of an answer to this prompt."""
+    return (prompt.next_position + torch.arange(length)).expand(len(prompt.positions), -1)
+
+
+def pack(groups: Sequence[Group], feed_last_token: bool, device: torch.device) -> PackedRow:
+    """Build the row. An answer's last token predicts nothing, so it is left out unless its own state is wanted."""
+    ids, positions, vision_of, answer_to = [], [], [], []
+    segments: list[Segment] = []
+    predictors: list[int] = []
+    end = 0
+    for number, group in enumerate(groups):
+        prompt = group.prompt
+        fed = [answer if feed_last_token else answer[:-1] for answer in group.answers]
+        lengths = [len(answer) for answer in fed]
+        segments += [Segment(len(prompt)), *(Segment(length, parent=len(segments)) for length in lengths)]
+        ids += [prompt.ids, *fed]
+        positions += [prompt.positions, *(answer_positions(prompt, length) for length in lengths)]
+        vision_of += [torch.where(prompt.vision_mask, number, -1), torch.full((sum(lengths),), -1)]
+        answer_to += [torch.full((len(prompt),), -1), torch.full((sum(lengths),), number)]
+        end += len(prompt)
+        last_of_prompt = end - 1
+        for answer, length in zip(group.answers, lengths, strict=True):
+            predictors += [last_of_prompt, *range(end, end + length)][: len(answer)]
+            end += length
+    return PackedRow(
+        prompts=[group.prompt for group in groups],
+        forest=Forest(segments),
+        ids=upload(torch.cat(ids), device),
+        positions=upload(torch.cat(positions, dim=1), device),
+        vision_of=torch.cat(vision_of),
+        answer_to=torch.cat(answer_to),
+        predictors=upload(torch.tensor(predictors, dtype=torch.long), device),
+    )
+
+
+def token_budget(given: int | None, prompts: Sequence[Prompt], device: torch.device) -> int:
+    """The most tokens in one forward. By default, answers get at least as much room as their prompt."""
+    if given is not None:
+        return given
+    longest = max(map(len, prompts), default=0)
+    # A CPU is at its full rate on few tokens, so more than one chunk of the head would only take memory.
+    return max(4096 if is_accelerator(device) else longest + CHUNK_TOKENS, 2 * longest)
+
+
+def fill_batches(sizes: Sequence[int], budget: int) -> list[range]:
+    """Cut a list into runs whose sizes add up to the budget at most. An item above the budget stands alone."""
+    runs, start, used = [], 0, 0
+    for index, size in enumerate(sizes):
+        if index > start and used + size > budget:
+            runs.append(range(start, index))
+            start, used = index, 0
+        used += size
+    return [*runs, range(start, len(sizes))] if sizes else []
+
+
+def micro_batches(rollouts: Rollouts, budget: int, share_prefix: bool) -> list[list[int]]:
+    """Divide the rows so that one forward runs the budget's tokens at most, though always at least one answer.
+
+    A group is split only if it does not fit by itself, since every piece runs the prompt again.
+    """
+    lengths = rollouts.lengths.tolist()
+    pieces, sizes = [], []
+    for index, rows in rollouts.groups().items():
+        prompt = len(rollouts.prompts[index])
+        once, each = (prompt, 0) if share_prefix else (0, prompt)
+        costs = [each + lengths[row] for row in rows]
+        for run in fill_batches(costs, budget - once):
+            pieces.append(rows[run.start : run.stop])
+            sizes.append(once + sum(costs[run.start : run.stop]))
+    return [[row for index in run for row in pieces[index]] for run in fill_batches(sizes, budget)]

@@ -1,0 +1,98 @@
+"""The plain path: the model's own forward on each whole sequence. It suits any model, and is the tests' oracle."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from mmrl.policy.adapters import Adapter
+from mmrl.policy.paths.base import Group
+from mmrl.policy.similarity import SimilarityMeter
+from mmrl.records.prompt import Prompt
+from mmrl.utils.devices import upload
+
+
+class PlainPath:
+    """Runs one sequence at a time, so nothing is padded.
+
+    Its states are the model's own logits, since some models scale or cap theirs after the output head.
+    """
+
+    shares_prefix = False
+
+    def __init__(self, model: Any, adapter: Adapter) -> None:
+        self.model = model
+        self.adapter = adapter
+
+    def states(self, groups: Sequence[Group], similarity: bool) -> tuple[Tensor, Tensor | None]:
+        logits, similarities = [], []
+        for group in groups:
+            for answer in group.answers:
+                meter = SimilarityMeter(1) if similarity else None
+                output = self.run(group.prompt, answer, meter, use_cache=False)
+                logits.append(output.logits[0, -len(answer) - 1 : -1])
+                similarities += [meter.result()] if meter else []
+        return torch.cat(logits), torch.cat(similarities) if similarity else None
+
+    def project(self, states: Tensor) -> Tensor:
+        return states
+
+    def decoder(
+        self, prompts: Sequence[Prompt], group_size: int, max_new_tokens: int, similarity: bool, compiled: bool
+    ) -> "_Decoder":
+        (prompt,) = prompts
+        return _Decoder(self, prompt, group_size, similarity)
+
+    def run(self, prompt: Prompt, answer: Int[Tensor, "token"], meter: SimilarityMeter | None, use_cache: bool) -> Any:
+        """The model's output for a prompt and one answer."""
+        for module in (self.model, self.model.base_model):
+            if getattr(module, "rope_deltas", None) is not None:
+                module.rope_deltas = None  # left by an earlier prompt, and it would shift this one's positions
+        inputs = self.adapter.model_inputs(prompt, answer)
+        if meter:
+            vision = torch.cat([prompt.vision_mask, torch.zeros_like(answer, dtype=torch.bool)])
+            is_answer = torch.arange(len(vision)) >= len(prompt)
+            meter.start(torch.where(vision, 0, -1), torch.where(is_answer, 0, -1), self.model.device)
+        output = self.call(inputs, meter is not None, use_cache=use_cache, logits_to_keep=len(answer) + 1)
+        if meter:
+            for hidden in output.hidden_states:
+                meter.observe(hidden)
+        return output
+
+    def call(self, inputs: dict[str, Any], hidden_states: bool, **options: Any) -> Any:
+        """The model's forward, with its inputs moved to where it is."""
+        for name, value in inputs.items():
+            if isinstance(value, Tensor):
+                inputs[name] = upload(value, self.model.device).to(
+                    self.model.dtype if value.is_floating_point() else value.dtype
+                )
+        return self.model(**inputs, **options, output_hidden_states=hidden_states)
+
+
+class _Decoder:
+    def __init__(self, path: PlainPath, prompt: Prompt, group_size: int, similarity: bool) -> None:
+        self.path = path
+        self.prompt = prompt
+        self.meter = SimilarityMeter(1) if similarity else None
+        output = path.run(prompt, prompt.ids[:0], self.meter, use_cache=True)
+        self.cache_name = "cache" if "cache" in output else "past_key_values"  # renamed in transformers 5.27
+        self.cache = output[self.cache_name]
+        self.cache.batch_repeat_interleave(group_size)
+        self.logits = output.logits[:, -1].repeat(group_size, 1)
+        self.answers = torch.arange(group_size)
+        self.fed = 0
+
+    def keep(self, answers: Int[Tensor, "row"]) -> None:
+        self.cache.batch_select_indices(upload(torch.searchsorted(self.answers, answers), self.logits.device))
+        self.answers = answers
+
+    def feed(
+        self, tokens: Int[Tensor, "row"], live: Bool[Tensor, "row"]
+    ) -> tuple[Float[Tensor, "row vocabulary"], Float[Tensor, "row"] | None]:
+        inputs = self.path.adapter.step_inputs(self.prompt, tokens, self.fed)
+        output = self.path.call(inputs, self.meter is not None, use_cache=True, **{self.cache_name: self.cache})
+        self.fed += 1
+        similarity = self.meter.of_step(output.hidden_states, torch.zeros_like(tokens)) if self.meter else None
+        return output.logits[:, -1], similarity

@@ -1,0 +1,31 @@
+"""Turns samples into prompts. A DataModule runs this in its loader workers, ahead of the step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from PIL.Image import Image
+
+from mmrl.policy.adapters import Adapter
+from mmrl.records.clip import Clip
+from mmrl.records.prompt import Prompt
+from mmrl.records.sample import Sample
+from mmrl.utils.errors import RecordError
+
+
+@dataclass
+class Preparer:
+    """Prepares a sample for one model, and refuses it if it is too long. A prompt is never cut."""
+
+    adapter: Adapter
+    max_prompt_tokens: int | None
+
+    def __call__(self, sample: Sample, images: Sequence[Image], clips: Sequence[Clip] = ()) -> Prompt:
+        prompt = self.adapter.prepare(sample, images, clips)
+        if self.max_prompt_tokens is not None and len(prompt) > self.max_prompt_tokens:
+            smaller = "--data.num_frames or --data.max_pixels" if clips else "--model.processor_kwargs"
+            raise RecordError(
+                f"{sample.where}: the prompt has {len(prompt)} tokens ({int(prompt.vision_mask.sum())} of them for "
+                f"media), over the limit of {self.max_prompt_tokens}. Raise --model.max_prompt_tokens, make the media "
+                f"smaller with {smaller}, or leave such records out with --data.on_bad_record skip."
+            )
+        return prompt

@@ -1,0 +1,103 @@
+"""Runs the vision tower once for each distinct picture."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from jaxtyping import Float, UInt8
+from torch import Tensor
+
+from mmrl.policy.adapters import FamilyAdapter
+from mmrl.records.prompt import Prompt
+from mmrl.utils.devices import is_accelerator, upload
+
+# Bounds the tower's activations: it takes about this many pixels in one call.
+_PIXELS_ON_A_CPU, _PIXELS_ON_A_GPU = 2**18, 2**24
+
+Key = tuple[bytes, ...]
+Features = Float[Tensor, "token level dim"]
+
+
+class Tower:
+    """The tower's output for a list of prompts, computed only where it is not known already.
+
+    Media are cut into the units that the tower encodes independently, and a unit is known by its content.
+    Output is kept on the device for the rest of a step. A frozen tower's output is also kept in host memory for
+    later epochs, until the budget is full. Nothing is evicted: epochs visit every record, so eviction only loses hits.
+
+    Args:
+        model: The whole vision-language model.
+        adapter: Its family's adapter.
+        frozen: Whether the tower's weights stay as they are.
+        budget: Bytes of host memory for later epochs.
+    """
+
+    def __init__(self, model: Any, adapter: FamilyAdapter, frozen: bool, budget: int) -> None:
+        self.model = model
+        self.adapter = adapter
+        self.frozen = frozen
+        self.budget = budget if frozen else 0
+        self.this_step: dict[Key, Features] = {}
+        self.stored: dict[Key, Features] = {}
+        self.stored_bytes = 0
+
+    def __call__(self, prompts: Sequence[Prompt]) -> Features | None:
+        """The features of all the prompts' vision tokens, in order, or None if there are none."""
+        size = self.adapter.frames_per_unit
+        units = [
+            (medium.digests[start : start + size], medium.pixels[start : start + size])
+            for prompt in prompts
+            for medium in prompt.media
+            for start in range(0, len(medium.pixels), size)
+        ]
+        if not units:
+            return None
+        learning = torch.is_grad_enabled() and not self.frozen
+        known = {key: self.this_step[key] for key, _ in units if key in self.this_step and not learning}
+        stored = {key: self.stored[key] for key, _ in units if key not in known and key in self.stored}
+        fetched = _moved(stored, self.model.device)
+        known |= fetched
+        self.this_step |= fetched
+        missing = {key: pixels for key, pixels in units if key not in known}
+        with torch.set_grad_enabled(learning):
+            known |= zip(missing, self._encode(list(missing.values())), strict=True)
+        if not learning:
+            transient = {digest for p in prompts for medium in p.media if medium.transient for digest in medium.digests}
+            self._keep({key: known[key] for key in missing if key[0] not in transient})
+        return torch.cat([known[key] for key, _ in units])
+
+    def _keep(self, found: dict[Key, Features]) -> None:
+        self.this_step |= found
+        fitting = {}
+        for key, features in found.items():
+            if self.stored_bytes + features.nbytes <= self.budget:
+                fitting[key] = features
+                self.stored_bytes += features.nbytes
+        self.stored |= _moved(fitting, torch.device("cpu"))
+
+    def _encode(self, units: list[UInt8[Tensor, "frame 3 height width"]]) -> list[Features]:
+        limit = _PIXELS_ON_A_GPU if is_accelerator(self.model.device) else _PIXELS_ON_A_CPU
+        calls: list[list[Tensor]] = []
+        pixels = limit
+        for unit in units:
+            if pixels >= limit:
+                calls.append([])
+                pixels = 0
+            calls[-1].append(unit)
+            pixels += unit[0, 0].numel()
+        return [features for call in calls for features in self.adapter.encode(self.model, call)]
+
+    def forget(self, everything: bool = False) -> None:
+        """Drop this step's output, and if the weights were replaced, the stored output too."""
+        self.this_step.clear()
+        if everything:
+            self.stored.clear()
+            self.stored_bytes = 0
+
+
+def _moved(units: dict[Key, Features], device: torch.device) -> dict[Key, Features]:
+    """Copies on the device, made in one transfer."""
+    if not units:
+        return {}
+    together = upload(torch.cat(list(units.values())), device)
+    return dict(zip(units, together.split([len(features) for features in units.values()]), strict=True))

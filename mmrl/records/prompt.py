@@ -1,0 +1,120 @@
+"""A sample made ready for one model: token ids, positions and resized pixels."""
+
+import pickle
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from hashlib import blake2b
+from typing import Any
+
+from jaxtyping import Bool, Int, UInt8
+from torch import Tensor
+
+from mmrl.records.sample import Sample
+from mmrl.records.thumbnails import Preview
+from mmrl.utils.errors import MMRLError
+from mmrl.utils.seeds import derive_seed
+
+
+@dataclass
+class Medium:
+    """One image or clip, at the size the vision tower takes and still 8-bit. An image's tiles are its frames.
+
+    Attributes:
+        pixels: The frames. A clip's last one is repeated until they fill whole temporal patches.
+        digests: A hash of each frame. Equal frames share one run of the tower.
+        times: For a clip, the seconds of each frame but the repeats. Empty for an image.
+        transient: Whether it was altered for one pass, so that the tower's output for it is not worth keeping.
+    """
+
+    pixels: UInt8[Tensor, "frame 3 height width"]
+    digests: tuple[bytes, ...]
+    times: tuple[float, ...] = ()
+    transient: bool = False
+
+    @classmethod
+    def of(
+        cls, pixels: UInt8[Tensor, "frame 3 height width"], times: Sequence[float] = (), transient: bool = False
+    ) -> "Medium":
+        pixels = pixels.contiguous()
+        digests = []
+        for frame in pixels:
+            digest = blake2b(repr(tuple(frame.shape)).encode(), digest_size=16)
+            digest.update(frame.numpy().data)
+            digests.append(digest.digest())
+        return cls(pixels, tuple(digests), tuple(times), transient)
+
+    @property
+    def has_order(self) -> bool:
+        """Whether it is a clip that another order of its frames would change."""
+        return bool(self.times) and len(set(self.digests)) > 1
+
+
+@dataclass
+class Prompt:
+    """What the policy reads before it answers. Tensors stay on the CPU until a pass needs them."""
+
+    sample: Sample
+    text: str
+    """The chat as the template wrote it, before media are expanded."""
+    ids: Int[Tensor, "token"]
+    vision_mask: Bool[Tensor, "token"]
+    positions: Int[Tensor, "axis token"]
+    media: list[Medium] = field(default_factory=list)
+    processor_output: dict[str, Any] = field(default_factory=dict)
+    """For a model without an adapter: the rest of what its processor returned."""
+    previews: list[Preview] = field(default_factory=list)
+    """One for each image and clip, in the order of the prompt."""
+    remote: bool = False
+    """Whether another rank drew its answers. Then its pixels are not here."""
+    holder: int = 0
+    """For a remote prompt, that rank."""
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @property
+    def next_position(self) -> int:
+        """Where an answer starts. After a grid of vision tokens this is less than the token count."""
+        return int(self.positions.max()) + 1
+
+    @property
+    def seed(self) -> int:
+        """Sets this record's random streams apart from those of other records."""
+        return derive_seed(self.sample.id, self.text, *(digest for medium in self.media for digest in medium.digests))
+
+    @property
+    def has_order(self) -> bool:
+        """Whether it has a clip that another order of its frames would change."""
+        return any(medium.has_order for medium in self.media)
+
+    def for_other_ranks(self) -> "Prompt":
+        """A copy without pixels."""
+        sample = replace(self.sample, images=[None] * len(self.sample.images), videos=[None] * len(self.sample.videos))
+        media = [replace(medium, pixels=medium.pixels[:0].clone()) for medium in self.media]
+        return replace(self, sample=sample, media=media, processor_output={}, previews=[], remote=True)
+
+
+class PromptBatch:
+    """What a loader worker hands to the training step.
+
+    Faults travel as values, since a loader that re-raises one buries its message in the worker's traceback.
+
+    Args:
+        prompts: The records that could be prepared.
+        faults: Why each of the others could not.
+        skip_faults: Whether to go on without those records.
+    """
+
+    def __init__(self, prompts: list[Prompt], faults: list[MMRLError], skip_faults: bool) -> None:
+        self.prompts = prompts
+        self.faults = faults
+        self.skip_faults = skip_faults
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Sent as one string of bytes. Otherwise each tensor would hold a file descriptor and a piece of /dev/shm,
+        # and a batch of a few hundred prompts runs out of both.
+        return _unpack_batch, (pickle.dumps((self.prompts, self.faults, self.skip_faults)),)
+
+
+def _unpack_batch(packed: bytes) -> PromptBatch:
+    return PromptBatch(*pickle.loads(packed))

@@ -1,0 +1,1 @@
+"""Loads and calls reward functions: other trainers' signatures, async calls, time limits and worker processes."""

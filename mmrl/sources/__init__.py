@@ -1,0 +1,1 @@
+"""Sources make the rollouts of a step from its prompts."""

@@ -1,0 +1,1 @@
+"""The stages of a training step, which ``GRPO`` joins."""

@@ -1,0 +1,84 @@
+"""The gradient of one update, the same however its answers are spread over ranks and micro-batches."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from mmrl.objectives.loss import Loss
+from mmrl.policy.policy import ENTROPY, PASS_SIGNALS
+from mmrl.records.rollouts import Rollouts
+from mmrl.records.sample import Sample
+from mmrl.scaling.gradients import accumulating
+from mmrl.signals import Models
+from mmrl.signals.builtin import resolve_live
+from mmrl.training.shares import own_share
+from mmrl.utils.tally import Tally
+
+if TYPE_CHECKING:
+    from mmrl.modules.grpo import GRPO
+
+
+class Gradient:
+    """Runs this rank's share of each update.
+
+    Args:
+        module: Has the policy and the ranks.
+        loss: The module's loss, with its callbacks' terms.
+    """
+
+    def __init__(self, module: "GRPO", loss: Loss) -> None:
+        self.module = module
+        self.loss = loss
+        self.live = resolve_live(loss.live)
+
+    def accumulate(self, update: Rollouts) -> list[int]:
+        """Add the gradient to the weights, and log the loss.
+
+        Returns the rows that this rank ran. On a first update, it fills in their ``old_logp``.
+        """
+        module, ranks = self.module, self.module.ranks
+        weights, wanted = self.loss.aggregation(update), self.loss.active(update)
+        wanted[0] |= ~wanted.any()  # even if no answer adds to the gradient, one still shows the gap to the sampler
+        share, batches = own_share(update, wanted, module.policy, ranks)
+        totals: dict[str, Float[Tensor, ""]] = {}
+        for number, rows in enumerate(batches):
+            micro = share.select(rows) if rows else self._filler(update)
+            with accumulating(module.trainer.strategy, module.policy, last=number == len(batches) - 1):
+                logp = self._score(micro)
+                losses = self.loss(logp, micro, weights[rows] if rows else torch.zeros_like(logp))
+                module.manual_backward(losses["loss"] * ranks.count)  # ranks average their gradients
+            if rows:
+                update.old_logp[rows] = micro.old_logp
+                totals = {name: totals.get(name, 0) + value.detach() for name, value in losses.items()}
+        parts = Tally()
+        for name, value in totals.items():
+            parts.total(name, value.item())
+        for name, total in Tally.merged(ranks.gather(parts)).results().items():
+            update.log(name, total)
+        return [row for rows in batches for row in rows]
+
+    def _score(self, micro: Rollouts) -> Float[Tensor, "batch token"]:
+        """The current log-probabilities. The micro-batch gets the live signals."""
+        policy, mask = self.module.policy, micro.completion_mask
+        unlogged = [ENTROPY] if micro.first_update and ENTROPY not in micro.signals else []
+        scores = policy.score(micro, [name for name in PASS_SIGNALS if name in (*self.live, *unlogged)])
+        for name, signal in self.live.items():
+            in_pass = name in PASS_SIGNALS
+            micro.signals[name] = scores.signals[name] if in_pass else signal.with_gradient(micro, Models(policy))
+        if micro.first_update:
+            micro.old_logp = scores.logp.detach()
+            micro.log("sampler_gap", (micro.old_logp - micro.sampler_logp).abs()[mask])
+        for name in unlogged:
+            micro.log(name, scores.signals[name][mask])
+        return scores.logp
+
+    def _filler(self, update: Rollouts) -> Rollouts:
+        """One token after a short prompt, for a rank that must keep step with the others."""
+        sample = Sample([{"role": "user", "content": [{"type": "text", "text": "."}]}])
+        filler = update.select([int(update.lengths.argmax())])
+        filler.completion_mask[:, 1:] = filler.loss_mask[:, 1:] = False
+        prompts = [self.module.policy.adapter.prepare(sample, [])]
+        return replace(filler, prompts=prompts, group=torch.zeros_like(filler.group), _tally=Tally())

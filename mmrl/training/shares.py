@@ -1,0 +1,45 @@
+"""Which answers of a rollout this rank runs. They need not be those that it drew."""
+
+from dataclasses import replace
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from mmrl.policy.policy import Policy
+from mmrl.records.rollouts import Rollouts
+from mmrl.scaling.balance import Work, balance
+from mmrl.scaling.ranks import Ranks
+
+
+def own_share(
+    rollouts: Rollouts, wanted: Bool[Tensor, "batch"], policy: Policy, ranks: Ranks
+) -> tuple[Rollouts, list[list[int]]]:
+    """The joined rollouts with the pixels that this rank needs, and the rows of each of its micro-batches.
+
+    Every wanted row goes to one rank. All ranks get equally many micro-batches, of which some may be empty.
+    """
+    # A user's rule may come out differently on each rank, and all must make the same plan.
+    rows = torch.stack(ranks.gather(wanted.cpu())).any(dim=0).nonzero()[:, 0].tolist()
+    if ranks.count == 1:
+        return rollouts, [[rows[place] for place in batch] for batch in policy.micro_batches(rollouts.select(rows))]
+    group, lengths = rollouts.group.tolist(), rollouts.lengths.tolist()
+    work: dict[int, Work] = {}
+    for row in rows:
+        prompt = rollouts.prompts[group[row]]
+        once, each = (len(prompt), 0) if policy.path.shares_prefix else (0, len(prompt))
+        work.setdefault(group[row], Work(ranks.holder(prompt), once, {})).answers[row] = each + lengths[row]
+    batches = balance(list(work.values()), ranks.count, policy.token_budget(rollouts.prompts))[ranks.rank]
+    prompts = ranks.fetch(rollouts.prompts, {group[row] for batch in batches for row in batch})
+    return replace(rollouts, prompts=prompts), batches
+
+
+def measure_share(
+    logp: Float[Tensor, "batch token"], rollouts: Rollouts, wanted: Bool[Tensor, "batch"], model: Policy, ranks: Ranks
+) -> list[int]:
+    """Write the model's log-probabilities into ``logp``, for this rank's share of the wanted rows. Returns those."""
+    share, batches = own_share(rollouts, wanted, model, ranks)
+    with ranks.together():
+        for rows in filter(None, batches):
+            logp[rows] = model.measure(share.select(rows)).logp
+    return [row for rows in batches for row in rows]
