@@ -2,20 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mmrl.records.part import Part
+from mmrl.records.part import Part, Run, Traits
 from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Rollouts
 from mmrl.signals import ShuffledFrames
 from mmrl.utils.errors import require
-
-if TYPE_CHECKING:
-    from mmrl.modules import GRPO
 
 __all__ = ["Bonus", "LengthBonus", "TemporalBonus"]
 
@@ -33,6 +29,7 @@ class Bonus(Part, ABC):
         name: It is logged as ``train/reward/<name>``, or as ``<name>_bonus`` if a reward has that name.
     """
 
+    traits: Traits = ("adds_reward", "shapes_policy_loss")
     name: str
 
     @abstractmethod
@@ -90,7 +87,7 @@ class LengthBonus(Bonus):
         self.shortest = shortest
         self.longest = longest
 
-    def check(self, module: "GRPO") -> None:
+    def check(self, module: Run) -> None:
         require(
             self.shortest <= module.sampling.max_new_tokens,
             f"LengthBonus pays from {self.shortest} tokens, but max_new_tokens is {module.sampling.max_new_tokens}. "

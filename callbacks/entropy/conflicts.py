@@ -1,10 +1,10 @@
-"""Finds callbacks and credit rules that would work against each other."""
+"""Finds entropy callbacks that are listed twice, or that must agree with each other."""
 
 from typing import Any, TypeVar
 
 from lightning.pytorch import Trainer
 
-from mmrl.credit import EMRLCredit
+from mmrl.records.part import Traits
 from mmrl.training.hooks import TokenCallback
 from mmrl.utils.errors import require
 
@@ -28,6 +28,8 @@ def listed_twice(callback: object) -> str:
 class KeepsEntropy(TokenCallback):
     """A callback that works to keep entropy up."""
 
+    traits: Traits = ("raises_entropy",)
+
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         if stage == "fit":
             self.check(trainer, pl_module)
@@ -35,7 +37,3 @@ class KeepsEntropy(TokenCallback):
     def check(self, trainer: Trainer, pl_module: Any) -> None:
         """Raise a ``ConfigError`` if it cannot work with the rest of the run."""
         require_single(self, trainer)
-        require(
-            not any(isinstance(rule, EMRLCredit) for rule in pl_module.credit),
-            f"EMRLCredit lowers entropy, and {type(self).__name__} keeps it up. Remove one.",
-        )

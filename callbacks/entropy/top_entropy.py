@@ -4,6 +4,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
+from mmrl.records.part import Traits
 from mmrl.records.rollouts import Rollouts
 from mmrl.training.hooks import TokenCallback
 
@@ -18,6 +19,7 @@ class TopEntropyMask(TokenCallback):
         fraction: The share that is kept, of the tokens that the loss still covers.
     """
 
+    traits: Traits = ("shapes_policy_loss",)
     needs = ("entropy",)
 
     def __init__(self, fraction: float = 0.2) -> None:

@@ -7,10 +7,8 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
 from mmrl.advantages import tied
+from mmrl.records.part import traits_of
 from mmrl.utils.errors import require
-
-from ..entropy.conflicts import others
-from ..entropy.minimisation import EntropyMinimisation
 
 
 class RolloutMonitor(Callback):
@@ -35,7 +33,8 @@ class RolloutMonitor(Callback):
         # The logged shares also count the groups that dynamic sampling dropped.
         shares = {name: float(trainer.callback_metrics[f"train/{name}"]) for name in ("tied_groups", "truncated")}
         credited = rollouts.token_advantage[tied(rollouts.reward, rollouts.group)].any()
-        if credited or others(self, trainer, EntropyMinimisation):  # then ties cost nothing
+        replaced = any("replaces_policy_loss" in traits_of(each) for each in pl_module.trainer.callbacks)
+        if credited or replaced:  # then ties cost nothing
             shares["tied_groups"] = 0.0
         if pl_module.sampling.min_new_tokens == pl_module.sampling.max_new_tokens:  # a length fixed on purpose
             shares["truncated"] = 0.0

@@ -1,19 +1,14 @@
 """Credit by attention entropy: first to anchors, whose attention is focused, and later to explorers, whose is not."""
 
-from typing import TYPE_CHECKING
-
 from jaxtyping import Float
 from torch import Tensor
 
 from mmrl.credit.base import TokenCredit
-from mmrl.credit.checks import require_shared_prefix
+from mmrl.records.part import Run, Traits
 from mmrl.records.rollouts import Rollouts
 from mmrl.signals.attention import AttentionEntropy
 from mmrl.utils.errors import require
 from mmrl.utils.masked import row_softmax, row_z
-
-if TYPE_CHECKING:
-    from mmrl.modules import GRPO
 
 
 class AnchorCredit(TokenCredit):
@@ -27,6 +22,7 @@ class AnchorCredit(TokenCredit):
         layer: Whose attention is read, counted from 0. Default: the middle one.
     """
 
+    traits: Traits = ("reads_attention",)
     needs_progress = True
 
     def __init__(self, temperature: float = 2.0, layer: int | None = None) -> None:
@@ -35,8 +31,7 @@ class AnchorCredit(TokenCredit):
         self.layer = layer
         self.needs = (AttentionEntropy(layer),)
 
-    def check(self, module: "GRPO") -> None:
-        require_shared_prefix(self, module)
+    def check(self, module: Run) -> None:
         depth = module.preparer.adapter.config.get_text_config().num_hidden_layers
         require(
             self.layer is None or 0 <= self.layer < depth,

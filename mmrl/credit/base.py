@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from jaxtyping import Float
 from torch import Tensor
 
-from mmrl.records.part import Part
+from mmrl.records.part import Part, Traits
 from mmrl.records.rollouts import Rollouts
 from mmrl.utils.errors import require
 
@@ -17,6 +17,8 @@ class TokenCredit(Part, ABC):
     in the order listed. One that starts from ``rollouts.token_advantage`` builds on those before it. One that takes
     tokens out of the loss and its divisor also narrows ``rollouts.loss_mask``.
     """
+
+    traits: Traits = ("shapes_policy_loss",)
 
     @abstractmethod
     def __call__(self, rollouts: Rollouts) -> Float[Tensor, "batch token"]:

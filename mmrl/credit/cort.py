@@ -1,19 +1,14 @@
 """CoRT's credit: toward the tokens that the rubric in the prompt made likelier."""
 
-from typing import TYPE_CHECKING
-
 from jaxtyping import Float
 from torch import Tensor
 
 from mmrl.credit.base import TokenCredit
-from mmrl.credit.checks import require_adapter, require_column
+from mmrl.records.part import Traits
 from mmrl.records.rollouts import Rollouts
 from mmrl.signals.rubric import RubricFreeLogp
 from mmrl.utils.errors import require
 from mmrl.utils.masked import row_mean
-
-if TYPE_CHECKING:
-    from mmrl.modules import GRPO
 
 
 class CoRTCredit(TokenCredit):
@@ -28,17 +23,15 @@ class CoRTCredit(TokenCredit):
         column: The records' column that holds the rubric as it stands in the prompt: a text, or a list of texts.
     """
 
+    traits: Traits = ("edits_prompt",)
+
     def __init__(self, strength: float = 0.5, ramp_steps: int = 100, column: str = "rubric") -> None:
         require(0 < strength < 2, f"strength must be between 0 and 2, got {strength}. Try 0.5.")
         require(ramp_steps >= 0, f"ramp_steps must not be negative, got {ramp_steps}. Try 100.")
         self.strength = strength
         self.ramp_steps = ramp_steps
-        self.column = column
+        self.column = self.needs_column = column
         self.needs = ("logp", RubricFreeLogp(column))
-
-    def check(self, module: "GRPO") -> None:
-        require_adapter(self, module, "cuts text out of a prepared prompt")
-        require_column(self, module, self.column)
 
     def __call__(self, rollouts: Rollouts) -> Float[Tensor, "batch token"]:
         mask, u = rollouts.completion_mask, min(1.0, rollouts.step / self.ramp_steps) if self.ramp_steps else 1.0

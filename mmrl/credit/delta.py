@@ -4,6 +4,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mmrl.credit.base import TokenCredit
+from mmrl.records.part import Traits
 from mmrl.records.rollouts import Rollouts
 from mmrl.signals.discriminant import DiscriminantWeight
 from mmrl.utils.errors import require
@@ -21,6 +22,8 @@ class DelTACredit(TokenCredit):
         high: The largest.
         refinements: How often the centres are moved toward the tokens that are surely on their side.
     """
+
+    traits: Traits = ("sorts_by_reward",)
 
     def __init__(self, low: float = 0.8, high: float = 1.2, refinements: int = 1) -> None:
         require(0 <= low < high, f"low must be at least 0, and below high; got {low} and {high}. Try 0.8 and 1.2.")

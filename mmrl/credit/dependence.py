@@ -4,9 +4,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mmrl.credit.base import TokenCredit
-from mmrl.objectives.terms import k3
 from mmrl.records.rollouts import Rollouts
 from mmrl.signals import View, ViewKL, ViewLogp
+from mmrl.utils.kl import k3
 
 _CAP = 10.0
 

@@ -1,21 +1,17 @@
 """FlowTracer's credit: more to the tokens that carry the prompt's information to the final answer."""
 
 import re
-from typing import TYPE_CHECKING
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from mmrl.credit.base import TokenCredit
-from mmrl.credit.checks import require_shared_prefix
+from mmrl.records.part import Traits
 from mmrl.records.rollouts import Rollouts
 from mmrl.signals.flow import AttentionFlow
 from mmrl.utils.errors import ConfigError, require
 from mmrl.utils.masked import row_top, share_of
-
-if TYPE_CHECKING:
-    from mmrl.modules import GRPO
 
 
 class FlowTracerCredit(TokenCredit):
@@ -32,6 +28,8 @@ class FlowTracerCredit(TokenCredit):
             last box after the reasoning, or else the answer element.
     """
 
+    traits: Traits = ("reads_attention",)
+
     def __init__(self, top_fraction: float = 0.4, weight: float = 1.5, answer_pattern: str | None = None) -> None:
         require(0 < top_fraction < 1, f"top_fraction must be between 0 and 1, got {top_fraction}. Try 0.4.")
         require(weight > 1, f"weight must be above 1, got {weight}. Try 1.5.")
@@ -42,9 +40,6 @@ class FlowTracerCredit(TokenCredit):
         self.top_fraction = top_fraction
         self.weight = weight
         self.needs = (AttentionFlow(answer_pattern),)
-
-    def check(self, module: "GRPO") -> None:
-        require_shared_prefix(self, module)
 
     def __call__(self, rollouts: Rollouts) -> Float[Tensor, "batch token"]:
         flow, advantage = rollouts.signals[AttentionFlow.name], rollouts.token_advantage

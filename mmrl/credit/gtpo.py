@@ -1,22 +1,18 @@
 """GTPO's and GRPO-S's credit: more reward for being right while uncertain, and more blame for being surely wrong."""
 
-from typing import TYPE_CHECKING
-
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from mmrl.credit.checks import require_no_bonuses, require_verdicts
 from mmrl.credit.outcome import ReplacingCredit, scored
+from mmrl.records.part import Traits
 from mmrl.records.rollouts import Rollouts
 from mmrl.utils.errors import require
 from mmrl.utils.masked import pool_any, pool_mean, pool_z, row_mean
 
-if TYPE_CHECKING:
-    from mmrl.modules import GRPO
-
 
 class _EntropyShaped(ReplacingCredit):
+    traits: Traits = ("reads_correct", "makes_own_reward")
     needs = ("entropy",)
 
     def __init__(self, outcome_weight: float = 1.0, entropy_weight: float = 0.1) -> None:
@@ -24,11 +20,6 @@ class _EntropyShaped(ReplacingCredit):
         require(entropy_weight > 0, f"entropy_weight must be positive, got {entropy_weight}. Try 0.1.")
         self.outcome_weight = outcome_weight
         self.entropy_weight = entropy_weight
-
-    def check(self, module: "GRPO") -> None:
-        super().check(module)
-        require_verdicts(self, module)
-        require_no_bonuses(self, module)
 
     def _advantage(
         self, entropy: Float[Tensor, "batch place"], mask: Bool[Tensor, "batch place"], rollouts: Rollouts

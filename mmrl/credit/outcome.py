@@ -1,26 +1,19 @@
 """What the rules that read rewards, and not only the advantage, have in common."""
 
-from typing import TYPE_CHECKING
-
 from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mmrl.advantages import tied
 from mmrl.credit.base import TokenCredit
-from mmrl.credit.checks import require_first, require_z_score
+from mmrl.records.part import Traits
 from mmrl.records.rollouts import Rollouts
 from mmrl.utils.masked import pool_std
-
-if TYPE_CHECKING:
-    from mmrl.modules import GRPO
 
 
 class ReplacingCredit(TokenCredit):
     """A rule that works out the advantage afresh. It must be the first, and others may follow it."""
 
-    def check(self, module: "GRPO") -> None:
-        require_first(self, module)
-        require_z_score(self, module)
+    traits: Traits = ("replaces_advantage", "assumes_z_score")
 
 
 def scored(rollouts: Rollouts) -> Bool[Tensor, "batch"]:

@@ -1,21 +1,14 @@
 """TEMPO's and T-SPMO's credit: a group's answers form a tree of prefixes, and credit falls where it branches."""
 
-from typing import TYPE_CHECKING
-
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mmrl.advantages import tied
 from mmrl.credit.base import TokenCredit
-from mmrl.credit.checks import require_z_score
 from mmrl.credit.outcome import ReplacingCredit, over_spread, scored
-from mmrl.objectives import TokenMean
+from mmrl.records.part import Traits
 from mmrl.records.rollouts import Rollouts
-from mmrl.utils.errors import require
-
-if TYPE_CHECKING:
-    from mmrl.modules import GRPO
 
 
 def value_steps(rollouts: Rollouts) -> tuple[Float[Tensor, "batch token"], Bool[Tensor, "batch token"]]:
@@ -46,8 +39,7 @@ class TEMPOCredit(TokenCredit):
     answer keep their advantage.
     """
 
-    def check(self, module: "GRPO") -> None:
-        require_z_score(self, module)
+    traits: Traits = ("assumes_z_score",)
 
     def __call__(self, rollouts: Rollouts) -> Float[Tensor, "batch token"]:
         steps, _ = value_steps(rollouts)
@@ -62,13 +54,7 @@ class TSPMOCredit(ReplacingCredit):
     with short answers. With one update for each rollout, the gradient is that of ``-mean(D log p)``.
     """
 
-    def check(self, module: "GRPO") -> None:
-        super().check(module)
-        require(
-            isinstance(module.loss.aggregation, TokenMean),
-            "TSPMOCredit counts a shared prefix in one answer only, so every token must weigh the same. "
-            "Set --model.aggregation TokenMean.",
-        )
+    traits: Traits = ("assumes_token_mean",)
 
     def __call__(self, rollouts: Rollouts) -> Float[Tensor, "batch token"]:
         steps, first = value_steps(rollouts)

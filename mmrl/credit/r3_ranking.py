@@ -1,20 +1,15 @@
 """The ranking of R³: where all answers are wrong, those that were cut off are ranked by the shape of their entropy."""
 
-from typing import TYPE_CHECKING
-
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from mmrl.advantages import GroupAdvantage
-from mmrl.credit.checks import require_tied_groups, require_verdicts
 from mmrl.credit.outcome import ReplacingCredit, scored
+from mmrl.records.part import Traits
 from mmrl.records.rollouts import Rollouts
 from mmrl.utils.errors import require
 from mmrl.utils.masked import pool_any, row_mean, row_top, share_of
-
-if TYPE_CHECKING:
-    from mmrl.modules import GRPO
 
 
 class R3RankingCredit(ReplacingCredit):
@@ -29,6 +24,7 @@ class R3RankingCredit(ReplacingCredit):
         max_reward: The best answer's reward. Keep it below that of a right answer.
     """
 
+    traits: Traits = ("reads_correct", "learns_from_ties", "learns_from_truncated")
     needs = ("entropy",)
 
     def __init__(self, peak_fraction: float = 0.2, max_reward: float = 0.5) -> None:
@@ -36,11 +32,6 @@ class R3RankingCredit(ReplacingCredit):
         require(max_reward > 0, f"max_reward must be positive, got {max_reward}. Try 0.5.")
         self.peak_fraction = peak_fraction
         self.max_reward = max_reward
-
-    def check(self, module: "GRPO") -> None:
-        super().check(module)
-        require_verdicts(self, module)
-        require_tied_groups(self, module)
 
     def rewards(self, rollouts: Rollouts) -> Float[Tensor, "batch"]:
         """The reward of each answer that is ranked, and NaN for the others."""

@@ -1,18 +1,13 @@
 """RED's credit: a token answers for the reward that is still to come, and not for what was earned before it."""
 
-from typing import TYPE_CHECKING
-
 from jaxtyping import Float
 from torch import Tensor
 
-from mmrl.credit.checks import require_z_score
 from mmrl.credit.outcome import over_spread
 from mmrl.credit.spans import SpanCredit
+from mmrl.records.part import Run, Traits
 from mmrl.records.rollouts import Rollouts
 from mmrl.utils.errors import require
-
-if TYPE_CHECKING:
-    from mmrl.modules import GRPO
 
 
 class REDCredit(SpanCredit):
@@ -27,6 +22,7 @@ class REDCredit(SpanCredit):
         reward: The name of the reward that scores prefixes. Its weight applies to the steps too.
     """
 
+    traits: Traits = ("assumes_z_score",)
     _example = "a function that returns Score(total, tokens=steps)"
 
     def __init__(self, share: float = 1.0, reward: str = "reward_model") -> None:
@@ -35,9 +31,8 @@ class REDCredit(SpanCredit):
         self.share = share
         self._weight = 1.0
 
-    def check(self, module: "GRPO") -> None:
+    def check(self, module: Run) -> None:
         super().check(module)
-        require_z_score(self, module)
         self._weight = module.rewards.rewards[self.reward].weight
 
     def __call__(self, rollouts: Rollouts) -> Float[Tensor, "batch token"]:

@@ -1,20 +1,15 @@
 """RL-ZVP's credit: a group whose rewards tie still learns, by the entropy of its tokens."""
 
-from typing import TYPE_CHECKING
-
 from jaxtyping import Float
 from torch import Tensor
 
 from mmrl.advantages import tied
 from mmrl.credit.base import TokenCredit
-from mmrl.credit.checks import require_tied_groups
 from mmrl.credit.outcome import scored
+from mmrl.records.part import Traits
 from mmrl.records.rollouts import Rollouts
 from mmrl.utils.errors import require
 from mmrl.utils.masked import row_max
-
-if TYPE_CHECKING:
-    from mmrl.modules import GRPO
 
 
 class RLZVPCredit(TokenCredit):
@@ -27,14 +22,12 @@ class RLZVPCredit(TokenCredit):
         strength: The advantage for one nat of entropy.
     """
 
+    traits: Traits = ("learns_from_ties",)
     needs = ("entropy",)
 
     def __init__(self, strength: float = 0.1) -> None:
         require(strength > 0, f"strength must be positive, got {strength}. Try 0.1.")
         self.strength = strength
-
-    def check(self, module: "GRPO") -> None:
-        require_tied_groups(self, module)
 
     def __call__(self, rollouts: Rollouts) -> Float[Tensor, "batch token"]:
         mask, entropy = rollouts.completion_mask, rollouts.signals["entropy"]

@@ -1,18 +1,14 @@
 """S-GRPO's credit: the loss covers each answer's first tokens, and a random few of the rest."""
 
-from typing import TYPE_CHECKING
-
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from mmrl.credit.base import TokenCredit
+from mmrl.records.part import Run
 from mmrl.records.rollouts import Rollouts
 from mmrl.utils.errors import require
 from mmrl.utils.seeds import generator
-
-if TYPE_CHECKING:
-    from mmrl.modules import GRPO
 
 
 class SGRPOCredit(TokenCredit):
@@ -37,7 +33,7 @@ class SGRPOCredit(TokenCredit):
         self.probability = probability
         self.max_tokens = max_tokens
 
-    def check(self, module: "GRPO") -> None:
+    def check(self, module: Run) -> None:
         certain = self.max_tokens if self.probability == 1 else self.first_tokens
         require(
             certain < module.sampling.max_new_tokens,

@@ -1,18 +1,14 @@
 """Shaping by perplexity and by position, for the phase after entropy has levelled off."""
 
-from typing import TYPE_CHECKING
-
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from mmrl.credit.base import TokenCredit
+from mmrl.records.part import Run
 from mmrl.records.rollouts import Rollouts
 from mmrl.utils.errors import require
 from mmrl.utils.masked import pool_z, row_mean
-
-if TYPE_CHECKING:
-    from mmrl.modules import GRPO
 
 # How sharply the bonus for position rises around the middle of an answer.
 _STEEPNESS = 15.0
@@ -25,7 +21,7 @@ class _LateCredit(TokenCredit):
         self.strength = strength
         self.start_step = start_step
 
-    def check(self, module: "GRPO") -> None:
+    def check(self, module: Run) -> None:
         require(
             not self.start_step or not 0 <= module.trainer.max_steps <= self.start_step,
             f"{type(self).__name__} starts after {self.start_step} updates, when the run is over. Lower its "

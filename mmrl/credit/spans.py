@@ -1,17 +1,13 @@
 """What the rules that read a reward's scored spans or tokens have in common."""
 
-from typing import TYPE_CHECKING
-
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from mmrl.credit.base import TokenCredit
+from mmrl.records.part import Run
 from mmrl.records.rollouts import Rollouts
 from mmrl.utils.errors import require
-
-if TYPE_CHECKING:
-    from mmrl.modules import GRPO
 
 
 class SpanCredit(TokenCredit):
@@ -26,7 +22,7 @@ class SpanCredit(TokenCredit):
     def __init__(self, reward: str) -> None:
         self.reward = reward
 
-    def check(self, module: "GRPO") -> None:
+    def check(self, module: Run) -> None:
         able = [name for name, reward in module.rewards.rewards.items() if reward.scores_tokens]
         require(
             self.reward in able,

@@ -1,19 +1,14 @@
 """THR's credit: only the tokens that bear most on the likelihood of the right answers learn."""
 
-from typing import TYPE_CHECKING
-
 from jaxtyping import Float
 from torch import Tensor
 
 from mmrl.credit.base import TokenCredit
-from mmrl.credit.checks import require_verdicts
+from mmrl.records.part import Traits
 from mmrl.records.rollouts import Rollouts
 from mmrl.signals.hidden_reward import HiddenReward
 from mmrl.utils.errors import require
 from mmrl.utils.masked import pool_any, pool_range, row_mean
-
-if TYPE_CHECKING:
-    from mmrl.modules import GRPO
 
 
 class THRCredit(TokenCredit):
@@ -26,14 +21,12 @@ class THRCredit(TokenCredit):
         lean: Above 0 it favours exploitation, and below 0 exploration.
     """
 
+    traits: Traits = ("reads_correct",)
     needs = (HiddenReward(),)
 
     def __init__(self, lean: float = 0.1) -> None:
         require(-1 <= lean <= 1, f"lean must be from -1 to 1, got {lean}. Try 0.1, or -0.1 to explore.")
         self.lean = lean
-
-    def check(self, module: "GRPO") -> None:
-        require_verdicts(self, module)
 
     def __call__(self, rollouts: Rollouts) -> Float[Tensor, "batch token"]:
         mask, score, group = rollouts.completion_mask, rollouts.signals[HiddenReward.name], rollouts.group

@@ -1,7 +1,6 @@
 """TS-GRPO's credit: the reasoning and the final answer each answer for their own rewards."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
 from jaxtyping import Float
@@ -9,13 +8,10 @@ from torch import Tensor
 
 from mmrl.advantages import GroupAdvantage
 from mmrl.credit.base import TokenCredit
-from mmrl.credit.checks import require_first
-from mmrl.objectives.two_span import AfterReasoning, after_reasoning
+from mmrl.records.part import Run, Traits
 from mmrl.records.rollouts import Rollouts
+from mmrl.signals.text import AfterReasoning, after_reasoning
 from mmrl.utils.errors import require
-
-if TYPE_CHECKING:
-    from mmrl.modules import GRPO
 
 
 class TwoSpanCredit(TokenCredit):
@@ -28,6 +24,7 @@ class TwoSpanCredit(TokenCredit):
         reasoning_rewards: The names of the rewards that score the reasoning. All others score the final answer.
     """
 
+    traits: Traits = ("replaces_advantage",)
     needs = (AfterReasoning(),)
 
     def __init__(self, reasoning_rewards: Sequence[str] = ("format",)) -> None:
@@ -39,8 +36,7 @@ class TwoSpanCredit(TokenCredit):
         self._weights: dict[str, float] = {}
         self._advantage = GroupAdvantage()
 
-    def check(self, module: "GRPO") -> None:
-        require_first(self, module)
+    def check(self, module: Run) -> None:
         self._weights = {name: reward.weight for name, reward in module.rewards.rewards.items()}
         self._advantage = module.advantage
         require(

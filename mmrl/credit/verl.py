@@ -1,6 +1,6 @@
 """VERL's credit, which has nothing to do with the verl library: a bonus for hidden states of high or rising rank."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -8,13 +8,11 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
 from mmrl.credit.base import TokenCredit
+from mmrl.records.part import Run
 from mmrl.records.rollouts import Rollouts
 from mmrl.signals.rank import RANK_SIGNALS, STRIDE, RankMeasure
 from mmrl.utils.errors import require
 from mmrl.utils.masked import row_mean
-
-if TYPE_CHECKING:
-    from mmrl.modules import GRPO
 
 # The weight of the latest rollout in the moving averages.
 _RATE = 0.3
@@ -38,7 +36,7 @@ class VERLCredit(TokenCredit):
         self._average: list[float] = []
         self._sums, self._count = [0.0] * len(RANK_SIGNALS), 0  # over the current rollout's updates
 
-    def check(self, module: "GRPO") -> None:
+    def check(self, module: Run) -> None:
         longest = module.sampling.max_new_tokens
         require(longest > 2, f"VERLCredit needs answers of over 2 tokens for their ranks to differ, got {longest}.")
         if longest <= 3 * STRIDE:

@@ -2,24 +2,21 @@
 
 import math
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
+from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.plugins.io import TorchCheckpointIO
-from PIL.Image import Image
 
 from mmrl.policy.loading import load_adapter, load_policy, load_sharded_policy
 from mmrl.policy.lora import LoRA
 from mmrl.policy.policy import Policy, PolicyOptions
 from mmrl.policy.preparer import Preparer
-from mmrl.policy.speedups.kernels import Speedups
-from mmrl.records.clip import Clip
-from mmrl.records.prompt import Prompt, PromptBatch
+from mmrl.policy.speedups.kernels import Speedups, set_cudnn_attention
 from mmrl.records.rollouts import Rollouts, Sampling
-from mmrl.records.sample import Sample
 from mmrl.rewards import Reward
 from mmrl.rewards.scoring import RewardSet
 from mmrl.samplers import Sampler
@@ -29,14 +26,12 @@ from mmrl.scaling.randomness import random_states, set_random_states
 from mmrl.scaling.ranks import Ranks
 from mmrl.scaling.strategy import FSDP, timeout_of
 from mmrl.training.checks import check_strategy
-from mmrl.training.metrics import tally_answers, tally_passes
+from mmrl.training.collect import Batch, prompts_of
+from mmrl.training.evaluate import evaluate, predictions
 from mmrl.training.precision import WEIGHT_DTYPES, float32_by_default
-from mmrl.utils.errors import ConfigError, RecordError, at_least_one, require
+from mmrl.utils.errors import at_least_one, require
 from mmrl.utils.formats import FORMAT_VERSION, check_format
-from mmrl.utils.seeds import derive_seed
 from mmrl.utils.tally import Tally
-
-Batch = PromptBatch | Sequence[Sample]
 
 
 class PolicyModule(LightningModule):
@@ -62,7 +57,7 @@ class PolicyModule(LightningModule):
             Default: 4096, or on a CPU 512 more than the longest prompt, and at least twice that prompt.
         share_prefix: Run each prompt once for all its answers. Default: on for every model that has an adapter.
         feature_cache_gb: Host memory, in GiB, in which a frozen tower's output is kept for later epochs.
-        speedups: Switches for the paths that only a GPU can run. Default: all are on.
+        speedups: Switches for the faster kernels, and for the patches of torch and transformers. Default: all are on.
     """
 
     policy: Policy
@@ -126,7 +121,7 @@ class PolicyModule(LightningModule):
         self._preparer: Preparer | None = None
         self._evaluation = Tally()
         self._skipped: set[str] = set()
-        self._cudnn_attention = torch.backends.cuda.cudnn_sdp_enabled()
+        self._had_cudnn_attention = False
 
     @property
     def preparer(self) -> Preparer:
@@ -154,8 +149,8 @@ class PolicyModule(LightningModule):
         self.ranks = Ranks(self.global_rank, self.trainer.world_size, timeout_of(self.trainer.strategy))
         self.seed = self.ranks.gather(self.seed)[0]
         self.sampler.check(self)
-        # torch may prefer cuDNN's attention, which builds a plan for each new shape. Here every token brings one.
-        torch.backends.cuda.enable_cudnn_sdp(False)
+        if self.policy_options.speedups.no_cudnn_attention:
+            self._had_cudnn_attention |= set_cudnn_attention(False)
         if type(self.trainer.strategy.checkpoint_io) is TorchCheckpointIO:
             self.trainer.strategy.checkpoint_io = CheckpointFiles()
         if self.trainer.num_sanity_val_steps:
@@ -175,57 +170,21 @@ class PolicyModule(LightningModule):
         return policy.requires_grad_(False).to(self.device) if frozen else policy
 
     def teardown(self, stage: str) -> None:
-        torch.backends.cuda.enable_cudnn_sdp(self._cudnn_attention)
+        if self._had_cudnn_attention:
+            set_cudnn_attention(True)
         self.rewards.close()
         self.sampler.close()
 
-    def _prompts(self, batch: Batch, tally: Tally, stage: str) -> list[Prompt]:
-        """The batch's prompts. A loader worker's fault stops all ranks here, or is counted if it may be skipped."""
-        with self.ranks.together():
-            if not isinstance(batch, PromptBatch):
-                return [self._prepare(sample) for sample in batch]
-            if batch.faults and not batch.skip_faults:
-                raise batch.faults[0]
-        if batch.skip_faults:
-            tally.total(f"{stage}/skipped_records", len(batch.faults))
-        for fault in {str(fault) for fault in batch.faults} - self._skipped:
-            self._skipped.add(fault)
-            warnings.warn(f"Skipped {fault}", stacklevel=1)
-        return batch.prompts
-
-    def _prepare(self, sample: Sample) -> Prompt:
-        if not isinstance(sample, Sample):
-            raise ConfigError("A batch must be a list of mmrl.Sample. Give your DataLoader collate_fn=list.")
-        if not all(isinstance(item, Image | Clip) for item in (*sample.images, *sample.videos)):
-            raise RecordError(
-                f"{sample.where}: its media are not loaded. Give PIL images and Clips, or use an mmrl DataModule."
-            )
-        return self.preparer(sample, sample.images, sample.videos)
-
-    def _score(self, rollouts: Rollouts) -> Rollouts:
-        """Run the rewards."""
+    def mark_progress(self, rollouts: Rollouts) -> None:
+        """Set their ``step`` and ``progress``. Outside ``fit`` there is no progress."""
         fitting = self._trainer is not None and self.trainer.state.fn == "fit"
         rollouts.step, rollouts.progress = self.global_step, self.global_step / self.total_updates if fitting else 0.0
-        if len(rollouts):
-            self.rewards(rollouts, self.policy.adapter.tokenizer)
-        return rollouts
 
     @torch.inference_mode(False)  # weights gathered in that mode could not be trained afterwards
     @torch.no_grad()
     @float32_by_default()
     def _evaluate(self, batch: Batch, stage: str) -> Rollouts | None:
-        """The answers of all ranks, or None if there are none."""
-        prompts = self._prompts(batch, self._evaluation, stage)
-        # The same seed each time, so that two evaluations differ by the weights alone.
-        sampling = replace(self.val_sampling, seed=derive_seed(self.seed, "eval"))
-        with self.sampler.serving(self.policy, self.ranks), self.ranks.together():
-            rollouts = self.sampler(self.policy, prompts, sampling)
-            self.ranks.finish_passes()
-            if stage != "predict" and prompts:
-                tally_answers(self._evaluation, stage, self._score(rollouts), self.rewards)
-                tally_passes(self._evaluation, stage, rollouts, self.rewards)
-        self.policy.forget_features()
-        return self.ranks.join(rollouts) or None
+        return evaluate(self, prompts_of(self, batch, self._evaluation, stage, self._skipped), self._evaluation, stage)
 
     def validation_step(self, batch: Batch, batch_idx: int) -> dict[str, Any]:
         return {"rollouts": self._evaluate(batch, "val")}
@@ -236,25 +195,20 @@ class PolicyModule(LightningModule):
     def predict_step(self, batch: Batch, batch_idx: int) -> list[dict[str, Any]]:
         """For each record, its ``id``, ``question``, reference ``answer`` and list of ``completions``."""
         rollouts = self._evaluate(batch, "predict")
-        if rollouts is None:
-            return []
-        samples = [prompt.sample for prompt in rollouts.prompts]
-        return [
-            {
-                "id": samples[index].id,
-                "question": samples[index].question,
-                "answer": samples[index].answer,
-                "completions": [rollouts.texts[row] for row in rows],
-            }
-            for index, rows in rollouts.groups().items()
-        ]
+        return predictions(rollouts) if rollouts else []
 
     def on_validation_epoch_start(self) -> None:
         self._streams_before_validation = random_states(self.device)
+        self._count_swapped_weights()
+
+    def _count_swapped_weights(self) -> None:
+        """Weight averaging validates other weights than it trains, and a sampler may hold a copy of either."""
+        self.policy.version += any(isinstance(each, WeightAveraging) for each in self.trainer.callbacks)  # type: ignore[attr-defined]
 
     def on_validation_epoch_end(self) -> None:
         # A resumed run may skip a validation that was due, so training must not depend on what that draws.
         set_random_states(self._streams_before_validation, self.device)
+        self._count_swapped_weights()
         self._log_evaluation()
 
     def on_test_epoch_end(self) -> None:

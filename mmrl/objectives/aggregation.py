@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mmrl.records.part import Part
+from mmrl.records.part import Part, Traits
 from mmrl.records.rollouts import Rollouts
 from mmrl.utils.errors import require
 
@@ -58,6 +58,8 @@ class BalancedMean(Aggregation):
     Groups weigh the same. Built from third-party notes on Balanced Aggregation. It is our reading that answers with no
     advantage form a third side, which adds nothing to the policy loss and keeps them in the loss terms.
     """
+
+    traits: Traits = ("sorts_by_reward",)
 
     def __call__(self, rollouts: Rollouts) -> Float[Tensor, "batch token"]:
         def total(values: Float[Tensor, "batch"], key: Int[Tensor, "batch"]) -> Float[Tensor, "batch"]:

@@ -1,17 +1,14 @@
 """Importance weights for a sampler whose probabilities are not quite the trainer's."""
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from jaxtyping import Float
 from torch import Tensor
 
-from mmrl.records.part import Part
+from mmrl.records.part import Part, Traits
 from mmrl.records.rollouts import Rollouts
 from mmrl.utils.errors import require
-
-if TYPE_CHECKING:
-    from mmrl.modules import GRPO
 
 
 class Correction(Part, ABC):
@@ -21,6 +18,8 @@ class Correction(Part, ABC):
         per: Whether the ratio is each token's own, or that of its whole answer.
     """
 
+    traits: Traits = ("corrects_sampler", "shapes_policy_loss")
+
     def __init__(self, per: Literal["token", "sequence"]) -> None:
         require(per in ("token", "sequence"), f"per must be token or sequence, got {per!r}.")
         self.per = per
@@ -28,13 +27,6 @@ class Correction(Part, ABC):
     @abstractmethod
     def weights(self, ratio: Float[Tensor, "batch token"]) -> Float[Tensor, "batch token"]:
         """The factor for each ratio."""
-
-    def check(self, module: "GRPO") -> None:
-        require(
-            not module.loss.objective.anchored_on_sampler,
-            f"{type(module.loss.objective).__name__} takes its ratio against the sampler already, so "
-            f"{type(self).__name__} would correct it twice. Take --model.correction out.",
-        )
 
     def __call__(self, rollouts: Rollouts) -> Float[Tensor, "batch token"]:
         gap = (rollouts.old_logp - rollouts.sampler_logp).where(rollouts.completion_mask, 0)

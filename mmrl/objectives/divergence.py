@@ -1,18 +1,16 @@
 """Advantages weighted by how far each token has moved."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mmrl.objectives.surrogate import GO_OFF_POLICY, ClippedObjective, Objective
-from mmrl.objectives.terms import k3
+from mmrl.records.part import Run, traits_of
 from mmrl.records.rollouts import Rollouts
 from mmrl.utils.errors import require
-
-if TYPE_CHECKING:
-    from mmrl.modules import GRPO
+from mmrl.utils.kl import k3
 
 
 class DivergenceWeighted(Objective):
@@ -46,9 +44,10 @@ class DivergenceWeighted(Objective):
         self.live, self.anchored_on_sampler = inner.live, inner.anchored_on_sampler
         self.aggregation, self.advantage = inner.aggregation, inner.advantage
         self.needs_progress, self.needs_media = inner.needs_progress, inner.needs_media
-        self.needs_adapter = inner.needs_adapter
+        self.needs_adapter, self.needs_column = inner.needs_adapter, inner.needs_column
+        self.traits = tuple(traits_of(inner))
 
-    def check(self, module: "GRPO") -> None:
+    def check(self, module: Run) -> None:
         require(
             self.anchor == "reference" or module.minibatches * module.passes > 1,
             f"With one update to a rollout no token has moved, so DivergenceWeighted has no effect. {GO_OFF_POLICY}",

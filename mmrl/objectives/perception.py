@@ -3,10 +3,11 @@
 from jaxtyping import Float
 from torch import Tensor
 
-from mmrl.objectives.terms import LossTerm, k3
+from mmrl.objectives.terms import LossTerm
 from mmrl.records.rollouts import Rollouts
 from mmrl.signals import BlackenedPatches, ViewLogp
 from mmrl.utils.errors import not_negative, require
+from mmrl.utils.kl import k3
 
 
 class SampledNLL(LossTerm):

@@ -1,7 +1,5 @@
 """Two unrelated methods that are both called SAPO."""
 
-from typing import TYPE_CHECKING
-
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
@@ -9,11 +7,9 @@ from torch import Tensor
 from mmrl.objectives.aggregation import SequenceMean, TokenMean
 from mmrl.objectives.ratios import clipped_loss, log_ratio
 from mmrl.objectives.surrogate import OffPolicyObjective
+from mmrl.records.part import Run, Traits
 from mmrl.records.rollouts import Rollouts
 from mmrl.utils.errors import not_negative, positive, require
-
-if TYPE_CHECKING:
-    from mmrl.modules import GRPO
 
 
 class SoftSAPO(OffPolicyObjective):
@@ -61,6 +57,7 @@ class SearchSAPO(OffPolicyObjective):
         clip_high: How far it may rise before a token with positive advantage does.
     """
 
+    traits: Traits = ("sorts_by_reward",)
     aggregation = GuardedTokenMean()
 
     def __init__(
@@ -73,9 +70,9 @@ class SearchSAPO(OffPolicyObjective):
         self.clip_low = clip_low
         self.clip_high = clip_high
 
-    def check(self, module: "GRPO") -> None:
+    def check(self, module: Run) -> None:
         require(
-            isinstance(module.loss.aggregation, GuardedTokenMean),
+            any(isinstance(part, GuardedTokenMean) for part in module.parts),
             "SearchSAPO averages its two parts over different tokens, in its own way. Take --model.aggregation out.",
         )
         super().check(module)

@@ -1,20 +1,18 @@
 """The loss term of SENT: a KL penalty on the tokens that the policy is already sure of."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mmrl.objectives.terms import LossTerm, ReferenceKL, k3
+from mmrl.objectives.terms import LossTerm
+from mmrl.records.part import Traits
 from mmrl.records.rollouts import Rollouts
 from mmrl.signals import Models, Signal
 from mmrl.utils.errors import not_negative, require
+from mmrl.utils.kl import k3
 from mmrl.utils.masked import share_of
-
-if TYPE_CHECKING:
-    from mmrl.modules import GRPO
 
 # Answers that share a prefix share its entropies. This keeps rounding from parting them at a threshold.
 _TIE = 1e-5
@@ -66,6 +64,7 @@ class SENTLoss(LossTerm):
         marked_coef: That on a marked one.
     """
 
+    traits: Traits = ("spares_tokens_kl",)
     name = "sent_loss"
     coef = 1.0
 
@@ -78,14 +77,6 @@ class SENTLoss(LossTerm):
         self.low_coef = low_coef
         self.marked_coef = marked_coef
         self.needs = ("ref_logp", Certainty(low_fraction, marked_fraction))
-
-    def check(self, module: "GRPO") -> None:
-        super().check(module)
-        require(
-            not any(isinstance(term, ReferenceKL) and term.coef for term in module.loss.terms),
-            "SENTLoss spares uncertain tokens the KL penalty, which another KL term would put back on them. "
-            "Set --model.kl_coef 0, and list no ReferenceKL with a weight.",
-        )
 
     def __call__(self, logp: Float[Tensor, "batch token"], rollouts: Rollouts) -> Float[Tensor, "batch token"]:
         level = rollouts.signals[Certainty.name]

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from jaxtyping import Bool, Float
 from lightning.pytorch.utilities import rank_zero_warn
@@ -11,13 +10,10 @@ from torch import Tensor
 from mmrl.advantages import GroupAdvantage, UnscaledAdvantage
 from mmrl.objectives.aggregation import Aggregation, ConstantMean
 from mmrl.objectives.ratios import clipped_loss, log_ratio
-from mmrl.records.part import Part
+from mmrl.records.part import Part, Run
 from mmrl.records.rollouts import Rollouts
 from mmrl.signals import Signal
 from mmrl.utils.errors import not_negative, require
-
-if TYPE_CHECKING:
-    from mmrl.modules import GRPO
 
 GO_OFF_POLICY = "Set --model.minibatches or --model.passes above 1."
 
@@ -49,7 +45,7 @@ class Objective(Part, ABC):
 class OffPolicyObjective(Objective):
     """An objective whose gradient is plain GRPO's for as long as every ratio is 1."""
 
-    def check(self, module: "GRPO") -> None:
+    def check(self, module: Run) -> None:
         if module.minibatches * module.passes == 1 and not self.anchored_on_sampler:
             rank_zero_warn(
                 f"With one update to a rollout every ratio is 1, so {type(self).__name__} differs from GRPO in its "

@@ -2,31 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from jaxtyping import Float
 from torch import Tensor
 
 from mmrl.objectives.ratios import high_entropy
-from mmrl.records.part import Part
+from mmrl.records.part import Part, Run
 from mmrl.records.rollouts import Rollouts
 from mmrl.signals import Signal
 from mmrl.utils.errors import not_negative, positive, require
-
-if TYPE_CHECKING:
-    from mmrl.modules import GRPO
-
-
-def k3(log_ratio: Float[Tensor, "*shape"], limit: float = 20.0, cap: float | None = 10.0) -> Float[Tensor, "*shape"]:
-    """``exp(x) - x - 1``, a one-sample estimate of a KL divergence that is never negative.
-
-    Args:
-        log_ratio: x, the other distribution's log-probability less that of the one that was sampled.
-        limit: x is clamped to this size first.
-        cap: The most that is returned.
-    """
-    x = log_ratio.clamp(-limit, limit)
-    return (x.expm1() - x).clamp(0, cap)
+from mmrl.utils.kl import k3
 
 
 class LossTerm(Part, ABC):
@@ -42,11 +28,12 @@ class LossTerm(Part, ABC):
     coef: float
     live: Sequence[str | Signal] = ()
 
-    def check(self, module: "GRPO") -> None:
+    def check(self, module: Run) -> None:
         kind = type(self).__name__
         require(hasattr(self, "name") and hasattr(self, "coef"), f"The loss term {kind} must set `name` and `coef`.")
+        names = [getattr(part, "name", None) for part in module.parts if isinstance(part, LossTerm)]
         require(
-            ["loss", *(getattr(term, "name", None) for term in module.loss.terms)].count(self.name) == 1,
+            ["loss", *names].count(self.name) == 1,
             f"{kind} is named {self.name!r}, as another part of the loss is. If --model has this term already, take "
             "it out of --model.loss_terms. Otherwise give it another `name`.",
         )
@@ -84,18 +71,19 @@ class ReferenceKL(LossTerm):
         require(0 <= entropy_quantile <= 1, f"entropy_quantile must be from 0 to 1, got {entropy_quantile}. Try 0.8.")
         self.name = "kl" if estimator == "k3" else f"kl_{estimator}"
         self.needs = ("ref_logp",) if entropy_quantile == 1 else ("ref_logp", "entropy")
+        self.traits = ("penalises_kl",) if coef else ()
         self.coef = coef
         self.limit = limit
         self.cap = cap
         self.estimator = estimator
         self.entropy_quantile = entropy_quantile
 
-    def check(self, module: "GRPO") -> None:
+    def check(self, module: Run) -> None:
         require(
             self.estimator != "k1" or not self.coef,
             "As a loss, k1 has an expected gradient of 0, so it only adds noise. Use k2 or k3, or log it with coef 0.",
         )
-        others = [term for term in module.loss.terms if isinstance(term, ReferenceKL) and term is not self]
+        others = [term for term in module.parts if isinstance(term, ReferenceKL) and term is not self]
         require(
             not any(term.name == self.name or (term.coef and self.coef) for term in others),
             "The KL divergence is in the loss twice. List ReferenceKL once, and set --model.kl_coef 0 beside it.",

@@ -1,7 +1,5 @@
 """TROLL: a projection onto a trust region, in place of a clip."""
 
-from typing import TYPE_CHECKING
-
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
@@ -10,11 +8,9 @@ from mmrl.objectives.aggregation import SequenceMean
 from mmrl.objectives.ratios import log_clipped
 from mmrl.objectives.surrogate import GO_OFF_POLICY, Objective
 from mmrl.objectives.top_k_bins import CurrentBins, OldBins
+from mmrl.records.part import Run
 from mmrl.records.rollouts import Rollouts
 from mmrl.utils.errors import not_negative, positive, require
-
-if TYPE_CHECKING:
-    from mmrl.modules import GRPO
 
 _BISECTIONS = 24
 
@@ -41,7 +37,7 @@ class TROLL(Objective):
         self.alpha = alpha
         self.needs, self.live = (OldBins(top_k),), (CurrentBins(),)
 
-    def check(self, module: "GRPO") -> None:
+    def check(self, module: Run) -> None:
         require(
             module.minibatches * module.passes > 1,
             f"With one update to a rollout nothing is projected, so TROLL's extra passes are wasted. {GO_OFF_POLICY}",

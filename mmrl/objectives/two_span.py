@@ -1,39 +1,16 @@
 """The loss of TS-GRPO, which treats the reasoning and the final answer as two spans."""
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor
 
 from mmrl.objectives.aggregation import Aggregation
 from mmrl.objectives.ratios import clipped_loss, log_ratio, pooled_ratio
 from mmrl.objectives.surrogate import OffPolicyObjective
 from mmrl.records.rollouts import Rollouts
-from mmrl.signals import Models, Signal
+from mmrl.signals.text import AfterReasoning, after_reasoning
 from mmrl.utils.errors import not_negative
 from mmrl.utils.masked import row_mean
-from mmrl.utils.token_offsets import token_ends
-
-
-class AfterReasoning(Signal):
-    """1 on the tokens after the last ``</think>``, or else from the last ``<answer>`` on. With neither, on none."""
-
-    name = "after_reasoning"
-
-    def __call__(self, rollouts: Rollouts, models: Models) -> Float[Tensor, "batch token"]:
-        found = torch.zeros(rollouts.completion_mask.shape, dtype=torch.float32)
-        answers = zip(rollouts.texts, rollouts.completion_ids.tolist(), rollouts.lengths.tolist(), strict=True)
-        for row, (text, ids, length) in enumerate(answers):
-            reasoning, closed, _ = text.rpartition("</think>")
-            start = len(reasoning + closed) if closed else text.rfind("<answer>")
-            if 0 <= start < len(text):
-                ends = token_ends(models.policy.adapter.tokenizer, ids[:length], text)
-                found[row, :length] = torch.tensor(ends) > start
-        return found.to(rollouts.completion_mask.device)
-
-
-def after_reasoning(rollouts: Rollouts) -> Bool[Tensor, "batch token"]:
-    """The tokens of each final answer."""
-    return (rollouts.signals[AfterReasoning.name] > 0) & rollouts.completion_mask
 
 
 class TwoSpanMean(Aggregation):

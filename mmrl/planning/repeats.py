@@ -98,9 +98,9 @@ class Repeats:
         self._update, self._first = ("update", update.first_update, self._shape(update)), True
         return self.once(self._update, lambda: accumulate(update), list)
 
-    def step(self, step: Callable[[], None]) -> None:
+    def step(self, step: Callable[..., None], *args: Any) -> None:
         """The optimiser, which must run if the update did, to free its gradients."""
-        self.once(("step", self._update), step)
+        self.once(("step", self._update), lambda: step(*args))
 
     def _shape(self, rollouts: Rollouts) -> Hashable:
         with self.ledger.apart():

@@ -106,17 +106,18 @@ class _Instruments(Callback):
             self._wrap(policy, "divergence", partial(repeats.divergence, policy))
         self._wrap(gradient, "accumulating", repeats.accumulating)
         self._wrap(module, "manual_backward", repeats.backward)
-        self._wrap(module._gradient, "accumulate", repeats.accumulate)
-        self._wrap(module, "_step_optimizer", repeats.step)
-        self._wrap(module, "_running", self._running)
-        for method, phase in [
-            ("training_step", "update"),
-            ("_sample", "sample"),
-            ("_measure_old_policy", "old_policy"),
-            ("_step_optimizer", "optimizer"),
-            ("_evaluate", "validate"),
+        collector, updater = module._collector, module._updater
+        self._wrap(updater.gradient, "accumulate", repeats.accumulate)
+        self._wrap(updater, "step", repeats.step)
+        self._wrap(collector, "sampling", partial(self._within, "sample"))
+        self._wrap(module._measurer, "running", self._running)
+        for owner, method, phase in [
+            (module, "training_step", "update"),
+            (updater, "measure_old_policy", "old_policy"),
+            (updater, "step", "optimizer"),
+            (module, "_evaluate", "validate"),
         ]:
-            self._wrap(module, method, partial(self._in_phase, phase))
+            self._wrap(owner, method, partial(self._in_phase, phase))
 
     def _wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         if hasattr(owner, name) or name != "encode":  # a model without an adapter has no tower of its own
@@ -127,9 +128,12 @@ class _Instruments(Callback):
             return work(*args, **kwargs)
 
     @contextmanager
-    def _running(self, running: Any, reference: bool) -> Iterator[Any]:
-        with self.ledger.phase("reference" if reference else "signals"), running(reference) as model:
-            yield model
+    def _within(self, phase: str, context: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        with self.ledger.phase(phase), context(*args, **kwargs) as value:
+            yield value
+
+    def _running(self, running: Any, reference: bool) -> Any:
+        return self._within("reference" if reference else "signals", running, reference)
 
 
 def _warm_up(optimizer: torch.optim.Optimizer) -> None:

@@ -83,7 +83,9 @@ class Policy(nn.Module):
         if isinstance(adapter, FamilyAdapter) and options.share_prefix is not False:
             model.get_decoder().set_attn_implementation(ATTENTION)
             self.tower = Tower(model, adapter, options.freeze_vision, int(options.feature_cache_gb * 2**30))
-            self.path = SharedPrefixPath(model, self.tower, options.micro_batch_tokens)
+            self.path = SharedPrefixPath(
+                model, self.tower, options.micro_batch_tokens, options.speedups.recompute_activations
+            )
         self._freeze()
         if options.lora:
             add_adapters(model, options.lora, options.seed)

@@ -3,21 +3,34 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 from mmrl.policy.policy import Policy
+from mmrl.policy.preparer import Preparer
 from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Rollouts, Sampling
 from mmrl.scaling.ranks import Ranks
 
-if TYPE_CHECKING:
-    from mmrl.modules.base import PolicyModule
+
+class SamplerRun(Protocol):
+    """What a sampler may read of the LightningModule."""
+
+    sampling: Sampling
+    val_sampling: Sampling
+    max_prompt_tokens: int | None
+    ranks: Ranks
+
+    @property
+    def preparer(self) -> Preparer: ...
+
+    @property
+    def trainer(self) -> Any: ...
 
 
 class Sampler(ABC):
     """Draws answers. It ignores the sampling defaults that a checkpoint ships."""
 
-    def check(self, module: "PolicyModule") -> None:
+    def check(self, module: SamplerRun) -> None:
         """Raise a ``ConfigError`` if it cannot work with the module's other options. No weights are loaded yet."""
         return
 

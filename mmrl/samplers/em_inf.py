@@ -1,7 +1,6 @@
 """EM-INF: entropy is minimised while decoding, and no weight changes."""
 
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING
 
 import torch
 from jaxtyping import Float, Int
@@ -12,11 +11,9 @@ from mmrl.policy.policy import Policy
 from mmrl.policy.vocabulary import entropy
 from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Rollouts, Sampling
+from mmrl.samplers.base import SamplerRun
 from mmrl.samplers.native import NativeSampler
 from mmrl.utils.errors import require
-
-if TYPE_CHECKING:
-    from mmrl.modules.base import PolicyModule
 
 
 class EMInfSampler(NativeSampler):
@@ -54,7 +51,7 @@ class EMInfSampler(NativeSampler):
         self.threshold = threshold
         self._temperature = 1.0
 
-    def check(self, module: "PolicyModule") -> None:
+    def check(self, module: SamplerRun) -> None:
         super().check(module)
         require(
             module.trainer.state.fn != "fit",

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from jaxtyping import Float, Int
@@ -75,7 +75,7 @@ class NativeSampler(Sampler):
     ) -> Rollouts:
         if not prompts:
             return Rollouts.empty(sampling, policy.device)
-        with few_rows(policy.model, policy.device):
+        with few_rows(policy.model, policy.device) if policy.options.speedups.decode_linear else nullcontext():
             way = fastest_way(policy, self._choose, self._replayable)
             size = self._prompts_in_a_wave(policy, prompts, sampling)
             parts = [

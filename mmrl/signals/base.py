@@ -29,7 +29,8 @@ class Models:
 class Signal(ABC):
     """A measure of each token. It is taken once for a rollout, before any update, and only if something needs it.
 
-    Each rank measures its own answers, which are whole groups and may be none.
+    Each rank measures its own answers, which are whole groups and may be none. Under FSDP a decoder layer's
+    weights are whole only while it runs, and ranks must talk through ``models.ranks`` alone, or they may deadlock.
 
     Attributes:
         name: Its key in ``Rollouts.signals``.

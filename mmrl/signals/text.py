@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mmrl.records.rollouts import Rollouts
 from mmrl.signals.base import Models, Signal
-from mmrl.utils.token_offsets import token_ranges
+from mmrl.utils.token_offsets import token_ends, token_ranges
 
 
 class PhraseMask(Signal):
@@ -47,3 +47,25 @@ def tokens_within(
             for start, end in own:
                 marked[row, :length] |= starts.clamp(min=start) < ends.clamp(max=end)
     return marked.to(rollouts.completion_mask.device)
+
+
+class AfterReasoning(Signal):
+    """1 on the tokens after the last ``</think>``, or else from the last ``<answer>`` on. With neither, on none."""
+
+    name = "after_reasoning"
+
+    def __call__(self, rollouts: Rollouts, models: Models) -> Float[Tensor, "batch token"]:
+        found = torch.zeros(rollouts.completion_mask.shape, dtype=torch.float32)
+        answers = zip(rollouts.texts, rollouts.completion_ids.tolist(), rollouts.lengths.tolist(), strict=True)
+        for row, (text, ids, length) in enumerate(answers):
+            reasoning, closed, _ = text.rpartition("</think>")
+            start = len(reasoning + closed) if closed else text.rfind("<answer>")
+            if 0 <= start < len(text):
+                ends = token_ends(models.policy.adapter.tokenizer, ids[:length], text)
+                found[row, :length] = torch.tensor(ends) > start
+        return found.to(rollouts.completion_mask.device)
+
+
+def after_reasoning(rollouts: Rollouts) -> Bool[Tensor, "batch token"]:
+    """The tokens of each final answer."""
+    return (rollouts.signals[AfterReasoning.name] > 0) & rollouts.completion_mask

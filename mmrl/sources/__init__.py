@@ -1,1 +1,6 @@
-"""Sources make the rollouts of a step from its prompts."""
+"""Sources decide which completions a training step gets for its prompts."""
+
+from mmrl.sources.base import Draw, Request, Source
+from mmrl.sources.sampled import Sampled
+
+__all__ = ["Draw", "Request", "Sampled", "Source"]

@@ -1,22 +1,30 @@
 """Refuses at start-up what could not work, or could have no effect."""
 
 import math
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+import random
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
+from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from mmrl.policy.adapters import ADAPTERS, FamilyAdapter
+from mmrl.records.sample import Sample
 from mmrl.scaling.strategy import FSDP
 from mmrl.signals import Signal
-from mmrl.training.data_checks import may_train_on
-from mmrl.utils.errors import require
+from mmrl.training.conflicts import check_conflicts
+from mmrl.training.loop import TrainingLoop
+from mmrl.utils.errors import RecordError, require
 
-if TYPE_CHECKING:
-    from mmrl.modules.grpo import GRPO
-
+# Records, spread over the dataset, among which the wanted kind must turn up.
+_MOST_PROBES = 20_000
 _HAS_MEDIA = {"video": lambda sample: sample.videos, "any": lambda sample: sample.videos or sample.images}
+
+
+def _has_column(column: str, sample: Sample) -> object:
+    return sample.columns.get(column)
 
 
 def check_strategy(trainer: Trainer) -> None:
@@ -29,41 +37,61 @@ def check_strategy(trainer: Trainer) -> None:
     )
 
 
-def check_parts(module: "GRPO", signals: Iterable[Signal]) -> None:
+def check_parts(loop: TrainingLoop, signals: Iterable[Signal]) -> None:
     """Check each part of the method against the other options, the model's family and the data."""
-    for part in module.parts:
-        part.check(module)
+    check_conflicts(loop)
+    for part in loop.parts:
+        part.check(loop)
+        if column := part.needs_column:
+            require(
+                may_train_on(loop, partial(_has_column, column)),
+                f"{type(part).__name__} acts on records with a {column!r} column, and the training records have none. "
+                "Add it, or name yours in the rule's `column`.",
+            )
     altering = [f"the signal {signal.name}" for signal in signals if signal.needs_adapter]
-    altering += [type(part).__name__ for part in module.parts if part.needs_adapter]
-    adapter = module.preparer.adapter
+    altering += [type(part).__name__ for part in loop.parts if part.needs_adapter]
+    adapter = loop.preparer.adapter
     require(
         not altering or isinstance(adapter, FamilyAdapter),
         f"Media must be altered for {' and '.join(altering)}, which mmrl cannot do for {adapter.config.model_type} "
         f"models (only for {', '.join(ADAPTERS)}). Use such a model, or a method without extra passes, such as PEPO.",
     )
-    for kind, name in {part.needs_media: type(part).__name__ for part in module.parts}.items():
+    for kind, name in {part.needs_media: type(part).__name__ for part in loop.parts}.items():
         if kind:
             require(
-                may_train_on(module, _HAS_MEDIA[kind]),
+                may_train_on(loop, _HAS_MEDIA[kind]),
                 f"{name} acts on {'videos' if kind == 'video' else 'images and videos'} alone, and the training "
                 "records have none. Give it such data, or train with GRPO.",
             )
 
 
-def count_updates(module: "GRPO") -> float:
+def may_train_on(loop: TrainingLoop, wanted: Callable[[Sample], object]) -> bool:
+    """False if the training records can be read, and none is of the wanted kind."""
+    samples = getattr(getattr(loop.trainer, "datamodule", None), "samples", {}).get("train") or ()
+    readable = False
+    # At random, since a mixture's datasets take turns, and an even stride could miss one altogether.
+    for index in random.Random(0).sample(range(len(samples)), min(len(samples), _MOST_PROBES)):
+        with suppress(RecordError):
+            if wanted(samples[index]):
+                return True
+            readable = True
+    return not readable  # then the records' own errors say more
+
+
+def count_updates(loop: TrainingLoop) -> float:
     """How many updates the run will have, which is infinite if that is not known."""
-    trainer: Any = module.trainer
+    trainer: Any = loop.trainer
     limits = [math.inf if trainer.max_steps == -1 else trainer.max_steps]
-    if trainer.max_epochs not in (None, -1) and not module.dynamic_sampling:
-        limits.append(trainer.max_epochs * trainer.num_training_batches * module.minibatches * module.passes)
+    if trainer.max_epochs not in (None, -1) and not loop.dynamic_sampling:
+        limits.append(trainer.max_epochs * trainer.num_training_batches * loop.minibatches * loop.passes)
     prompts = (getattr(trainer.train_dataloader, "batch_size", None) or math.inf) * trainer.world_size
     require(
-        module.minibatches <= prompts,
-        f"minibatches is {module.minibatches}, but a batch has {prompts} prompts. Lower it, or raise the batch size.",
+        loop.minibatches <= prompts,
+        f"minibatches is {loop.minibatches}, but a batch has {prompts} prompts. Lower it, or raise the batch size.",
     )
-    paced = [type(part).__name__ for part in (*module.parts, *trainer.callbacks) if getattr(part, "needs_progress", 0)]
-    paced += ["lr_decay"] * (module.lr_decay != "none")
-    ways = "--trainer.max_steps" + ("" if module.dynamic_sampling else " or --trainer.max_epochs")
+    paced = [type(part).__name__ for part in (*loop.parts, *trainer.callbacks) if getattr(part, "needs_progress", 0)]
+    paced += ["lr_decay"] * (loop.lr_decay != "none")
+    ways = "--trainer.max_steps" + ("" if loop.dynamic_sampling else " or --trainer.max_epochs")
     require(
         not paced or math.isfinite(min(limits)), f"{' and '.join(paced)} must know the length of the run. Set {ways}."
     )

@@ -1,7 +1,6 @@
 """The gradient of one update, the same however its answers are spread over ranks and micro-batches."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import torch
 from jaxtyping import Float
@@ -14,23 +13,21 @@ from mmrl.records.sample import Sample
 from mmrl.scaling.gradients import accumulating
 from mmrl.signals import Models
 from mmrl.signals.builtin import resolve_live
+from mmrl.training.loop import TrainingLoop
 from mmrl.training.shares import own_share
 from mmrl.utils.tally import Tally
-
-if TYPE_CHECKING:
-    from mmrl.modules.grpo import GRPO
 
 
 class Gradient:
     """Runs this rank's share of each update.
 
     Args:
-        module: Has the policy and the ranks.
+        loop: Has the policy and the ranks.
         loss: The module's loss, with its callbacks' terms.
     """
 
-    def __init__(self, module: "GRPO", loss: Loss) -> None:
-        self.module = module
+    def __init__(self, loop: TrainingLoop, loss: Loss) -> None:
+        self.loop = loop
         self.loss = loss
         self.live = resolve_live(loss.live)
 
@@ -39,17 +36,17 @@ class Gradient:
 
         Returns the rows that this rank ran. On a first update, it fills in their ``old_logp``.
         """
-        module, ranks = self.module, self.module.ranks
+        loop, ranks = self.loop, self.loop.ranks
         weights, wanted = self.loss.aggregation(update), self.loss.active(update)
         wanted[0] |= ~wanted.any()  # even if no answer adds to the gradient, one still shows the gap to the sampler
-        share, batches = own_share(update, wanted, module.policy, ranks)
+        share, batches = own_share(update, wanted, loop.policy, ranks)
         totals: dict[str, Float[Tensor, ""]] = {}
         for number, rows in enumerate(batches):
             micro = share.select(rows) if rows else self._filler(update)
-            with accumulating(module.trainer.strategy, module.policy, last=number == len(batches) - 1):
+            with accumulating(loop.trainer.strategy, loop.policy, last=number == len(batches) - 1):
                 logp = self._score(micro)
                 losses = self.loss(logp, micro, weights[rows] if rows else torch.zeros_like(logp))
-                module.manual_backward(losses["loss"] * ranks.count)  # ranks average their gradients
+                loop.manual_backward(losses["loss"] * ranks.count)  # ranks average their gradients
             if rows:
                 update.old_logp[rows] = micro.old_logp
                 totals = {name: totals.get(name, 0) + value.detach() for name, value in losses.items()}
@@ -62,7 +59,7 @@ class Gradient:
 
     def _score(self, micro: Rollouts) -> Float[Tensor, "batch token"]:
         """The current log-probabilities. The micro-batch gets the live signals."""
-        policy, mask = self.module.policy, micro.completion_mask
+        policy, mask = self.loop.policy, micro.completion_mask
         unlogged = [ENTROPY] if micro.first_update and ENTROPY not in micro.signals else []
         scores = policy.score(micro, [name for name in PASS_SIGNALS if name in (*self.live, *unlogged)])
         for name, signal in self.live.items():
@@ -80,5 +77,5 @@ class Gradient:
         sample = Sample([{"role": "user", "content": [{"type": "text", "text": "."}]}])
         filler = update.select([int(update.lengths.argmax())])
         filler.completion_mask[:, 1:] = filler.loss_mask[:, 1:] = False
-        prompts = [self.module.policy.adapter.prepare(sample, [])]
+        prompts = [self.loop.policy.adapter.prepare(sample, [])]
         return replace(filler, prompts=prompts, group=torch.zeros_like(filler.group), _tally=Tally())

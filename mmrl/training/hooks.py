@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -10,12 +10,11 @@ from lightning.pytorch import Callback, Trainer
 from torch import Tensor
 
 from mmrl.objectives import LossTerm
+from mmrl.records.part import Traits
 from mmrl.records.rollouts import Rollouts
 from mmrl.signals import Signal
+from mmrl.training.loop import TrainingLoop
 from mmrl.utils.errors import ConfigError, require
-
-if TYPE_CHECKING:
-    from mmrl.modules import GRPO
 
 
 class TokenCallback(Callback):
@@ -25,13 +24,15 @@ class TokenCallback(Callback):
         needs: The signals that it reads from ``rollouts.signals``.
         live: The signals that ``loss_term`` gets afresh from the current policy, with their gradient.
         needs_progress: Whether it reads ``rollouts.progress``, so that the run must have a set length.
+        traits: What it does, in the terms by which conflicts are found.
     """
 
     needs: Sequence[str | Signal] = ()
     live: Sequence[str | Signal] = ()
     needs_progress = False
+    traits: Traits = ()
 
-    def on_after_credit(self, trainer: Trainer, pl_module: "GRPO", rollouts: Rollouts) -> None:
+    def on_after_credit(self, trainer: Trainer, pl_module: Any, rollouts: Rollouts) -> None:
         """Before each update, after the credit rules: read it, or set ``token_advantage``, ``loss_mask`` or signals.
 
         Every rank gets the answers of all ranks, so statistics and state need no reducing. A rollout may feed several
@@ -39,7 +40,7 @@ class TokenCallback(Callback):
         """
 
     def loss_term(
-        self, trainer: Trainer, pl_module: "GRPO", logp: Float[Tensor, "batch token"], rollouts: Rollouts
+        self, trainer: Trainer, pl_module: Any, logp: Float[Tensor, "batch token"], rollouts: Rollouts
     ) -> Float[Tensor, "batch token"] | None:
         """For each micro-batch: a loss for each token, which is averaged as the policy loss is, and added to it.
 
@@ -64,7 +65,7 @@ def per_token(values: Any, rollouts: Rollouts, source: str) -> Tensor:
     return values
 
 
-def after_credit(callback: Any, module: "GRPO", update: Rollouts) -> None:
+def after_credit(callback: Any, module: TrainingLoop, update: Rollouts) -> None:
     """Run a callback's ``on_after_credit``, and check what it left."""
     hook = f"{type(callback).__name__}.on_after_credit"
     returned = callback.on_after_credit(module.trainer, module, update)
@@ -79,7 +80,7 @@ class CallbackTerm(LossTerm):
 
     coef = 1.0
 
-    def __init__(self, callback: Any, module: "GRPO") -> None:
+    def __init__(self, callback: Any, module: TrainingLoop) -> None:
         self.callback = callback
         self.module = module
         self.name = (
@@ -88,9 +89,9 @@ class CallbackTerm(LossTerm):
         self.live = getattr(callback, "live", ())
 
     @classmethod
-    def of(cls, module: "GRPO") -> list["CallbackTerm"]:
+    def of(cls, module: TrainingLoop) -> list["CallbackTerm"]:
         """One for each of the trainer's callbacks that has the hook."""
-        return [cls(each, module) for each in having("loss_term", module.trainer.callbacks)]  # type: ignore[attr-defined]
+        return [cls(each, module) for each in having("loss_term", module.trainer.callbacks)]
 
     def __call__(self, logp: Float[Tensor, "batch token"], rollouts: Rollouts) -> Float[Tensor, "batch token"]:
         term = self.callback.loss_term(self.module.trainer, self.module, logp, rollouts)

@@ -8,7 +8,7 @@ from mmrl.rewards.scoring import RewardSet
 from mmrl.utils.tally import Tally
 
 
-def tally_answers(tally: Tally, stage: str, rollouts: Rollouts, rewards: RewardSet) -> None:
+def tally_completions(tally: Tally, stage: str, rollouts: Rollouts, rewards: RewardSet) -> None:
     """Add the rewards, lengths and entropy of some answers."""
     tally.mean(f"{stage}/reward", rollouts.reward)
     for name, scores in rollouts.rewards.items():

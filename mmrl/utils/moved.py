@@ -70,7 +70,7 @@ MOVED = {
     "policy.tower": "policy.vision_encoder",
     "preparing": "policy.preparer",
     "preview": "records.thumbnails",
-    "probing": "training.data_checks",
+    "probing": "training.checks",
     "prompt": "records.prompt",
     "rewards.awaiting": "rewards.runtime.async_calls",
     "rewards.checks": "rewards.runtime.validation",

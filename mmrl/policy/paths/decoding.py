@@ -1,22 +1,31 @@
 """Decoding on the shared-prefix path: one prefill for each prompt, and then steps of fixed shapes."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
+from mmrl.policy.paths.attention import Watcher
 from mmrl.policy.paths.base import Group
 from mmrl.policy.paths.kv_cache import KeyValueCache
-from mmrl.policy.paths.packing import fill_batches, pack, token_budget
+from mmrl.policy.paths.packing import PackedRow, fill_batches, pack, token_budget
 from mmrl.policy.similarity import SimilarityMeter
 from mmrl.policy.speedups.compiling import compiled_forward
 from mmrl.records.prompt import Prompt
 from mmrl.utils.devices import upload
 
-if TYPE_CHECKING:
-    from mmrl.policy.paths.packed import SharedPrefixPath
+
+class RowRunner(Protocol):
+    """What decoding uses of the shared-prefix path."""
+
+    model: Any
+    language_model: Any
+    budget: int | None
+    varlen: bool
+
+    def run_row(self, row: PackedRow, meter: SimilarityMeter | None, watcher: Watcher | None) -> Tensor: ...
 
 
 def _call(block: nn.Module, *args: object, **kwargs: object) -> Tensor:
@@ -28,7 +37,7 @@ class PackedDecoder:
 
     def __init__(
         self,
-        path: "SharedPrefixPath",
+        path: RowRunner,
         prompts: Sequence[Prompt],
         group_size: int,
         max_new_tokens: int,

@@ -26,15 +26,17 @@ class SharedPrefixPath:
         model: The whole vision-language model.
         tower: The source of its vision features.
         budget: The most tokens in one prefill, or None for the default.
+        recompute: Whether the backward pass recomputes cheap activations.
     """
 
     shares_prefix = True
 
-    def __init__(self, model: Any, tower: Tower, budget: int | None) -> None:
+    def __init__(self, model: Any, tower: Tower, budget: int | None, recompute: bool) -> None:
         self.model = model
         self.language_model = model.get_decoder()
         self.tower = tower
         self.budget = budget
+        self.recompute = recompute
         self.varlen = False
 
     def use_varlen(self, varlen: bool) -> None:
@@ -71,7 +73,7 @@ class SharedPrefixPath:
             embeddings = embeddings.index_copy(0, places, features[:, 0].to(embeddings.dtype))
             extra = self.tower.adapter.language_inputs(features, vision[None])
         with ExitStack() as hooks:
-            if torch.is_grad_enabled():
+            if self.recompute and torch.is_grad_enabled():
                 hooks.enter_context(remaking())
             if meter:
                 meter.observe(embeddings)

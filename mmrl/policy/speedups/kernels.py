@@ -13,17 +13,30 @@ from mmrl.utils.errors import brief
 
 @dataclass(frozen=True)
 class Speedups:
-    """Paths that only a GPU can run. Each is compared with the plain path before its first use, and left if it differs.
+    """Off switches. The first three need a GPU, and are compared with the plain path before their first use.
 
     Args:
         varlen_attention: One variable-length attention call for a whole packed row, or all of a tower's windows.
         compile: Compile the language model's block for native sampling, with torch.compile.
         cuda_graphs: Replay a step of native sampling as a CUDA graph.
+        decode_linear: While sampling natively, cast weights to bf16 once, or use CPU kernels that suit few rows.
+        recompute_activations: Recompute cheap activations in the backward pass, which saves about half of their memory.
+        no_cudnn_attention: Keep SDPA from choosing cuDNN, which builds a plan for each new sequence length.
     """
 
     varlen_attention: bool = True
     compile: bool = True
     cuda_graphs: bool = True
+    decode_linear: bool = True
+    recompute_activations: bool = True
+    no_cudnn_attention: bool = True
+
+
+def set_cudnn_attention(enabled: bool) -> bool:
+    """Returns the setting that it replaces, which holds for the whole process."""
+    before = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(enabled)
+    return before
 
 
 class Kernels:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,14 +19,11 @@ from mmrl.policy.policy import Policy
 from mmrl.policy.vocabulary import control_tokens
 from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Rollouts, Sampling
-from mmrl.samplers.base import Sampler
+from mmrl.samplers.base import Sampler, SamplerRun
 from mmrl.samplers.vllm.media import Item, media_items
 from mmrl.scaling.ranks import Ranks
 from mmrl.utils.errors import MMRLError, RecordError, require
 from mmrl.utils.seeds import derive_seed
-
-if TYPE_CHECKING:
-    from mmrl.modules.base import PolicyModule
 
 # vLLM's limits.
 _COLDEST, _HOTTEST = 0.01, 2.0
@@ -70,7 +67,7 @@ class VLLMBase(Sampler):
     def _generate(self, requests: Iterator[Request]) -> list[Reply]:
         """The reply to each request, in order."""
 
-    def check(self, module: "PolicyModule") -> None:
+    def check(self, module: SamplerRun) -> None:
         adapter = module.preparer.adapter
         config = adapter.config
         require(

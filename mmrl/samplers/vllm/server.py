@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from http.client import HTTPException
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.error import HTTPError
 from urllib.parse import urlsplit
 from urllib.request import Request as HTTPRequest
@@ -20,14 +20,12 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from mmrl.policy.policy import Policy
+from mmrl.samplers.base import SamplerRun
 from mmrl.samplers.vllm.base import Reply, Request, VLLMBase, check_loaded, sending
 from mmrl.samplers.vllm.media import by_modality
 from mmrl.samplers.vllm.worker import model_kind
 from mmrl.scaling.ranks import Ranks
 from mmrl.utils.errors import MMRLError, brief, require
-
-if TYPE_CHECKING:
-    from mmrl.modules.base import PolicyModule
 
 _GENERATE = "/inference/v1/generate"
 _FILE_BYTES = 2**30
@@ -68,7 +66,7 @@ class VLLMServerSampler(VLLMBase):
         self.timeout = timeout
         self._names: WeakKeyDictionary[Policy, str] = WeakKeyDictionary()
 
-    def check(self, module: "PolicyModule") -> None:
+    def check(self, module: SamplerRun) -> None:
         super().check(module)
         with module.ranks.together():
             self._describe(module.preparer.adapter.config)

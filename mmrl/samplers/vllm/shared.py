@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import ref
 
 import torch
@@ -15,16 +15,14 @@ import torch.distributed as dist
 from mmrl.policy.policy import Policy
 from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Rollouts, Sampling
+from mmrl.samplers.base import SamplerRun
 from mmrl.samplers.native import NativeSampler
 from mmrl.samplers.vllm.base import INSTALL, Reply, Request, VLLMBase, check_loaded, is_installed, sending
 from mmrl.samplers.vllm.media import by_modality
 from mmrl.samplers.vllm.parallel import TensorParallel
 from mmrl.scaling.randomness import random_states, set_random_states
-from mmrl.scaling.ranks import Ranks
+from mmrl.scaling.ranks import OtherRankError, Ranks
 from mmrl.utils.errors import ConfigError, MMRLError, at_least_one, brief, require
-
-if TYPE_CHECKING:
-    from mmrl.modules.base import PolicyModule
 
 _FIXED = {
     "distributed_executor_backend": "external_launcher",
@@ -94,7 +92,7 @@ class VLLMSampler(VLLMBase):
         self.max_answers = max_answers
         self._defaults: dict[str, Any] = {"max_model_len": -1, "disable_log_stats": True}  # -1: the most that fits
         self._llm: Any = None
-        self._module: PolicyModule | None = None
+        self._module: SamplerRun | None = None
         self._device = torch.device("cpu")
         self._owns_group = False
         self._warned = False
@@ -108,7 +106,7 @@ class VLLMSampler(VLLMBase):
         """What answers where vLLM is not installed."""
         return None if is_installed() else NativeSampler(self.top_k, self.top_p, self.max_answers)
 
-    def check(self, module: "PolicyModule") -> None:
+    def check(self, module: SamplerRun) -> None:
         lacking = [rank for rank, lacks in enumerate(module.ranks.gather(self._native is not None)) if lacks]
         require(
             len(lacking) in (0, module.ranks.count),
@@ -136,7 +134,7 @@ class VLLMSampler(VLLMBase):
             longest = module.max_prompt_tokens + module.sampling.max_new_tokens
             self._defaults["max_model_len"] = min(longest, module.preparer.adapter.context_length or longest)
 
-    def _check_parallelism(self, module: "PolicyModule") -> None:
+    def _check_parallelism(self, module: SamplerRun) -> None:
         size, heads = self.tensor_parallel_size, module.preparer.adapter.config.get_text_config().num_attention_heads
         require(
             module.ranks.count % size == 0 and heads % size == 0,
@@ -242,7 +240,8 @@ class VLLMSampler(VLLMBase):
             with _environment(RANK=str(dist.get_rank()), LOCAL_RANK=str(self._device.index or 0)):
                 llm = LLM(policy.adapter.config.name_or_path, **options)
         except Exception as error:
-            raise ConfigError(
+            # The other ranks may be inside vLLM, where they cannot be told. ``together`` lets this kind through.
+            raise (ConfigError if dist.get_world_size() == 1 else OtherRankError)(
                 f"vLLM did not start ({brief(error)}). Check --model.sampler.engine_kwargs, and that "
                 f"gpu_memory_utilization ({self.gpu_memory_utilization}) holds the model and fits beside the trainer. "
                 "A larger tensor_parallel_size leaves each GPU less of the model."
@@ -292,6 +291,8 @@ class VLLMSampler(VLLMBase):
     def close(self) -> None:
         if self._native:
             self._native.close()
+        if self._awake:  # a shutdown alone may not give the GPU's memory back
+            self._llm.sleep(2)
         self._module, self._loaded, self._awake = None, None, False
         if self._llm is not None:
             engine, self._llm = self._llm.llm_engine, None

@@ -5,6 +5,7 @@ torchrun ... -m tests.mmrl.scaling.scenarios MODELS OUT NAME...
 
 import os
 import sys
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -76,14 +77,14 @@ class GatheredBlocks(Callback):
         self.most = {"sampling": 0, "validating": 0, "measuring": 0}
         models = [module.policy, *module._references]
         blocks = [block for model in models for block in model.model.get_decoder().layers]
-        self.phase, sample = "measuring", module._sample
+        self.phase, sample = "measuring", module._collector.sampling
 
-        def sampling(prompts):
+        @contextmanager
+        def sampling(attempt):
             self.phase = "sampling"
-            try:
-                return sample(prompts)
-            finally:
-                self.phase = "measuring"
+            with sample(attempt) as draw:
+                yield draw
+            self.phase = "measuring"
 
         def count(*_):
             if not torch.is_grad_enabled():
@@ -91,7 +92,7 @@ class GatheredBlocks(Callback):
                 whole = sum(not isinstance(next(block.parameters()), DTensor) for block in blocks)
                 self.most[phase] = max(self.most[phase], whole)
 
-        module._sample = sampling
+        module._collector.sampling = sampling
         for block in blocks:
             block.mlp.register_forward_hook(count)
 

@@ -22,7 +22,7 @@ COMBINATIONS = [
     (credit.GRPOSCredit(), {"bonuses": [LengthBonus(0.2, 1, 4)]}, "bonuses would have no effect"),
     (credit.TEMPOCredit(), {"advantage": RLOO()}, "cannot follow RLOO"),
     (credit.TEMPOCredit(), {"objective": DrGRPO()}, "UnscaledAdvantage. Set --model.advantage GroupAdvantage"),
-    ([credit.EMRLCredit(), credit.DelTACredit()], {}, "DelTACredit sorts tokens by their answers' rewards"),
+    ([credit.EMRLCredit(), credit.DelTACredit()], {}, "DelTACredit sorts completions by their rewards"),
     (credit.TSPMOCredit(), {"aggregation": SequenceMean()}, "every token must weigh the same"),
     (credit.RLZVPCredit(), {"dynamic_sampling": True}, "dynamic sampling drops those"),
     (credit.SGRPOCredit(), {}, "would drop none"),

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from mmrl.training.data_checks import may_train_on
+from mmrl.training.checks import may_train_on
 
 
 @pytest.mark.parametrize("count", [3, 30_000, 80_000])

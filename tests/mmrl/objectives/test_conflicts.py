@@ -41,14 +41,18 @@ class NamedLoss(Nameless):
 
 REFUSED = [
     (GRPO, {"objective": CPPO(), "correction": IcePop()}, "CPPO takes its ratio against the sampler already"),
-    (GRPO, {"objective": WAPO(), "correction": TruncatedCorrection()}, "would correct it twice"),
-    (GRPO, {"objective": DivergenceWeighted(SAOLoss()), "correction": IcePop(), "passes": 2}, "correct it twice"),
+    (GRPO, {"objective": WAPO(), "correction": TruncatedCorrection()}, "would correct the sampler's gap twice"),
+    (
+        GRPO,
+        {"objective": DivergenceWeighted(SAOLoss()), "correction": IcePop(), "passes": 2},
+        "correct the sampler's gap twice",
+    ),
     (GRPO, {"objective": DivergenceWeighted()}, "no token has moved.*--model.passes"),
     (GRPO, {"objective": TROLL()}, "nothing is projected.*--model.passes"),
     (GRPO, {"objective": DivergenceWeighted(TROLL(), anchor="reference")}, "nothing is projected"),
     (GRPO, {"objective": SearchSAPO(), "aggregation": TokenMean()}, "Take --model.aggregation out"),
-    (GRPO, {"credit": EMRLCredit(), "aggregation": BalancedMean()}, "sort answers by their rewards"),
-    (GRPO, {"credit": EMRLCredit(), "objective": SearchSAPO()}, "sort answers by their rewards"),
+    (GRPO, {"credit": EMRLCredit(), "aggregation": BalancedMean()}, "sorts completions by their rewards"),
+    (GRPO, {"credit": EMRLCredit(), "objective": SearchSAPO()}, "sorts completions by their rewards"),
     (GRPO, {"loss_terms": [ReferenceKL(estimator="k1")]}, "k1 has an expected gradient of 0"),
     (PEPO, {"loss_terms": [ReferenceKL(estimator="k2")]}, "in the loss twice.*--model.kl_coef 0"),
     (PEPO, {"loss_terms": [SENTLoss()]}, "SENTLoss spares uncertain tokens"),

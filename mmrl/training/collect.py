@@ -1,0 +1,114 @@
+"""The first stages of a step: from a batch to this rank's completions, with their rewards and advantages."""
+
+import warnings
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+from PIL.Image import Image
+
+from mmrl.records.clip import Clip
+from mmrl.records.prompt import Prompt, PromptBatch
+from mmrl.records.rollouts import Rollouts, Sampling
+from mmrl.records.sample import Sample
+from mmrl.sources import Draw
+from mmrl.training.loop import Loop, TrainingLoop
+from mmrl.training.metrics import tally_completions, tally_ties
+from mmrl.utils.errors import ConfigError, RecordError, require
+from mmrl.utils.seeds import derive_seed
+from mmrl.utils.tally import Tally
+
+Batch = PromptBatch | Sequence[Sample]
+
+
+def prompts_of(loop: Loop, batch: Batch, tally: Tally, stage: str, warned: set[str]) -> list[Prompt]:
+    """The batch's prompts. A loader worker's error stops all ranks here, or is counted if its record may be skipped."""
+    with loop.ranks.together():
+        if not isinstance(batch, PromptBatch):
+            return [_prepare(loop, sample) for sample in batch]
+        if batch.faults and not batch.skip_faults:
+            raise batch.faults[0]
+    if batch.skip_faults:
+        tally.total(f"{stage}/skipped_records", len(batch.faults))
+    for error in {str(error) for error in batch.faults} - warned:
+        warned.add(error)
+        warnings.warn(f"Skipped {error}", stacklevel=1)
+    return batch.prompts
+
+
+def _prepare(loop: Loop, sample: Sample) -> Prompt:
+    if not isinstance(sample, Sample):
+        raise ConfigError("A batch must be a list of mmrl.Sample. Give your DataLoader collate_fn=list.")
+    if not all(isinstance(item, Image | Clip) for item in (*sample.images, *sample.videos)):
+        raise RecordError(
+            f"{sample.where}: its media are not loaded. Give PIL images and Clips, or use an mmrl DataModule."
+        )
+    return loop.preparer(sample, sample.images, sample.videos)
+
+
+def score(loop: Loop, rollouts: Rollouts) -> Rollouts:
+    """Run the reward functions."""
+    loop.mark_progress(rollouts)
+    if len(rollouts):
+        loop.rewards(rollouts, loop.policy.adapter.tokenizer)
+    return rollouts
+
+
+class Collector:
+    """Samples and rewards in training.
+
+    Args:
+        loop: The module.
+        signals: Those that will be wanted. The sampler fills in the ones that it gets for free.
+    """
+
+    def __init__(self, loop: TrainingLoop, signals: Collection[str]) -> None:
+        self.loop = loop
+        self.signals = signals
+        self._empty_batches = 0
+
+    def count(self, prompts: Sequence[Prompt]) -> int:
+        """The prompts of all ranks."""
+        count = sum(self.loop.ranks.gather(len(prompts)))
+        self._empty_batches = 0 if count else self._empty_batches + 1
+        if self._empty_batches >= self.loop.trainer.num_training_batches:
+            raise RecordError("Every training record was skipped. The warnings above give the cause for each.")
+        return count
+
+    @contextmanager
+    def sampling(self, attempt: int) -> Iterator[Draw]:
+        """Within this the sampler has the policy's weights. Dynamic sampling makes several attempts in a step."""
+        loop = self.loop
+        sampling = replace(loop.sampling, seed=derive_seed(loop.seed, loop.global_step, attempt))
+        with ExitStack() as serving:
+            with loop.tally.timing("sample", loop.device):
+                serving.enter_context(loop.sampler.serving(loop.policy, loop.ranks))
+                serving.enter_context(loop.ranks.together())
+            yield Draw(sampling, lambda prompts, settings: loop.sampler(loop.policy, prompts, settings, self.signals))
+
+    def collect(self, prompts: Sequence[Prompt], draw: Draw) -> Rollouts:
+        loop = self.loop
+        with loop.tally.timing("sample", loop.device):
+            own = loop.source(prompts, draw)
+            require(isinstance(own, Rollouts), f"{type(loop.source).__name__} must return what draw.generate gives.")
+            loop.ranks.finish_passes()
+        own._tally = loop.tally
+        return own
+
+    def reward(self, own: Rollouts, sampling: Sampling) -> None:
+        """Set the rewards, with the bonuses, and each completion's advantage."""
+        loop = self.loop
+
+        def sample_again(prompts: Sequence[Prompt], group_size: int) -> Rollouts:
+            return score(loop, loop.sampler(loop.policy, prompts, replace(sampling, group_size=group_size)))
+
+        with loop.tally.timing("reward", loop.device):
+            score(loop, own)
+            for bonus in loop.bonuses:
+                name = bonus.name + "_bonus" * (bonus.name in loop.rewards.rewards)
+                own.rewards[name] = bonus(own, sample_again)
+                own.reward = own.reward + own.rewards[name]
+        if len(own):
+            own.set_advantage(loop.advantage(own.reward, own.group))
+            tally_completions(loop.tally, "train", own, loop.rewards)
+            tally_ties(loop.tally, own)

@@ -1,0 +1,99 @@
+"""Finds parts and callbacks that would work against each other, or against the run's options, by their traits."""
+
+from mmrl.advantages import GroupAdvantage
+from mmrl.objectives import ClippedObjective, TokenMean
+from mmrl.policy.adapters import ADAPTERS, FamilyAdapter
+from mmrl.records.part import Trait, traits_of
+from mmrl.training.loop import TrainingLoop
+from mmrl.utils.errors import ConfigError, require
+
+_PAIRS: dict[tuple[Trait, Trait], str] = {
+    ("lowers_entropy", "raises_entropy"): "{0} lowers entropy, and {1} keeps it up. Remove one.",
+    ("makes_own_reward", "adds_reward"): (
+        "{0} makes its own reward, so bonuses would have no effect. Take --model.bonuses out."
+    ),
+    ("ignores_rewards", "sorts_by_reward"): (
+        "{1} sorts completions by their rewards, which {0} does not train on. Remove one."
+    ),
+    ("drops_truncated", "learns_from_truncated"): (
+        "{1} learns from the completions that {0} drops. Use one of the two."
+    ),
+    ("spares_tokens_kl", "penalises_kl"): (
+        "{0} spares uncertain tokens the KL penalty, which another KL term would put back on them. "
+        "Set --model.kl_coef 0, and list no {1} with a weight."
+    ),
+    ("replaces_policy_loss", "shapes_policy_loss"): (
+        "{0} replaces the policy loss, which {1} would shape. Use it by itself, under --model GRPO."
+    ),
+}
+
+
+def check_conflicts(loop: TrainingLoop) -> None:
+    """Raise a ``ConfigError`` for the first conflict."""
+    having: dict[Trait, list[object]] = {}
+    for part in (*loop.parts, *loop.trainer.callbacks):
+        for trait in traits_of(part):
+            having.setdefault(trait, []).append(part)
+    if type(loop.loss.objective) is not ClippedObjective:
+        having.setdefault("shapes_policy_loss", []).append(loop.loss.objective)
+    for (one, other), message in _PAIRS.items():
+        if one in having and other in having:
+            raise ConfigError(message.format(_name(having[one][0]), _name(having[other][0])))
+    for rule in having.get("replaces_advantage", []):
+        require(
+            rule is loop.credit[0],
+            f"{_name(rule)} replaces the advantage, so {_name(loop.credit[0])} before it would have no effect. "
+            f"List {_name(rule)} first in --model.credit, under --model GRPO, and use only one such rule.",
+        )
+    for trait, met, message in _conditions(loop):
+        if trait in having:
+            require(met, f"{_name(having[trait][0])} {message}")
+
+
+def _conditions(loop: TrainingLoop) -> list[tuple[Trait, bool, str]]:
+    """What a trait asks of the run, and the error if that is not met."""
+    adapter, objective = loop.preparer.adapter, loop.loss.objective
+    known = isinstance(adapter, FamilyAdapter)
+    cannot = f"which mmrl cannot do for {adapter.config.model_type} models. Use one of {', '.join(ADAPTERS)}, or another rule."
+    return [
+        (
+            "assumes_z_score",
+            type(loop.advantage) is GroupAdvantage,
+            f"has its own formula for comparing completions, which cannot follow {_name(loop.advantage)}. "
+            "Set --model.advantage GroupAdvantage.",
+        ),
+        (
+            "assumes_token_mean",
+            isinstance(loop.loss.aggregation, TokenMean),
+            "counts a shared prefix once, so every token must weigh the same. Set --model.aggregation TokenMean.",
+        ),
+        (
+            "reads_correct",
+            bool(loop.rewards.judges),
+            "must know which answers are right, and no reward judges that. Add one to --model.rewards, such as "
+            "ExactAnswer, or name one in --model.pass_reward.",
+        ),
+        (
+            "learns_from_ties",
+            not loop.dynamic_sampling,
+            "learns from groups whose accuracies tie, and dynamic sampling drops those. "
+            "Set --model.dynamic_sampling false.",
+        ),
+        (
+            "corrects_sampler",
+            not objective.anchored_on_sampler,
+            f"would correct the sampler's gap twice: {_name(objective)} takes its ratio against the sampler already. "
+            "Take --model.correction out.",
+        ),
+        ("edits_prompt", known, f"cuts text out of a prepared prompt, {cannot}"),
+        ("reads_attention", known, f"reads attention, {cannot}"),
+        (
+            "reads_attention",
+            loop.policy_options.share_prefix is not False,
+            "reads attention, which only the shared-prefix path shows. Take --model.share_prefix false out.",
+        ),
+    ]
+
+
+def _name(part: object) -> str:
+    return type(part).__name__

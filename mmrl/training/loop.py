@@ -1,0 +1,55 @@
+"""What the stages of a step use of the LightningModule. Its classes describe the options."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from mmrl.advantages import GroupAdvantage
+from mmrl.bonuses import Bonus
+from mmrl.credit import TokenCredit
+from mmrl.objectives.loss import Loss
+from mmrl.policy.policy import Policy, PolicyOptions
+from mmrl.records.part import Run
+from mmrl.records.rollouts import Rollouts
+from mmrl.rewards.scoring import RewardSet
+from mmrl.samplers.base import Sampler, SamplerRun
+from mmrl.sources import Source
+from mmrl.training.schedule import Decay
+from mmrl.utils.tally import Tally
+
+
+class Loop(SamplerRun, Protocol):
+    """Enough to sample and score completions."""
+
+    policy: Policy
+    policy_options: PolicyOptions
+    sampler: Sampler
+    rewards: RewardSet
+    seed: int
+    total_updates: float
+
+    @property
+    def global_step(self) -> int: ...
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def mark_progress(self, rollouts: Rollouts) -> None: ...
+
+
+class TrainingLoop(Loop, Run, Protocol):
+    """Enough to learn from them."""
+
+    source: Source
+    bonuses: list[Bonus]
+    dynamic_sampling: bool
+    advantage: GroupAdvantage
+    credit: list[TokenCredit]
+    loss: Loss
+    lr_decay: Decay
+    max_grad_norm: float | None
+    rollouts: Rollouts | None
+    tally: Tally
+
+    def manual_backward(self, loss: Tensor) -> None: ...

@@ -1,0 +1,74 @@
+"""The stage that measures signals: first the reference model's, and then those of the policy before it learns."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+
+from mmrl.policy.policy import Policy
+from mmrl.records.rollouts import Rollouts
+from mmrl.scaling.lockstep import in_lockstep
+from mmrl.signals import Models, Signal
+from mmrl.signals.builtin import ReferenceLogp, measure
+from mmrl.training.dynamic_sampling import GroupPool
+from mmrl.training.loop import TrainingLoop
+from mmrl.training.shares import measure_share
+
+
+class Measurer:
+    """Each rank measures its own completions, and then all ranks get all of them.
+
+    Args:
+        loop: The module.
+        signals: By name, each after those that it needs.
+        references: The reference model, once it is loaded. With LoRA there is none, and the policy stands in.
+        pool: Holds groups under dynamic sampling.
+    """
+
+    def __init__(
+        self, loop: TrainingLoop, signals: dict[str, Signal], references: list[Policy], pool: GroupPool
+    ) -> None:
+        self.loop = loop
+        self.references = references
+        self.pool = pool
+        # If no other signal reads ``ref_logp``, it is taken last, by whichever rank has room.
+        read = {getattr(need, "name", need) for signal in signals.values() for need in signal.needs}
+        self.reference_last = type(signals.get(ReferenceLogp.name)) is ReferenceLogp and ReferenceLogp.name not in read
+        self.signals = [s for s in signals.values() if not (self.reference_last and s.name == ReferenceLogp.name)]
+
+    def measure(self, own: Rollouts, prompts: int) -> Rollouts | None:
+        """The rollout of all ranks, or None while dynamic sampling has fewer groups than there were prompts."""
+        loop = self.loop
+        with loop.tally.timing("signals", loop.device):
+            own = self._signals(self.pool.candidates(own) if loop.dynamic_sampling else own)
+        joined = loop.ranks.join(own)
+        rollouts = self.pool.add(joined, prompts) if loop.dynamic_sampling else joined
+        if rollouts and self.reference_last:
+            with loop.tally.timing("signals", loop.device):
+                self._reference_logp(rollouts)
+        return rollouts or None
+
+    def _signals(self, own: Rollouts) -> Rollouts:
+        ranks = self.loop.ranks
+        for of_reference in (True, False):
+            signals = [signal for signal in self.signals if signal.needs_reference == of_reference]
+            if any(ranks.gather(any(signal.name not in own.signals for signal in signals))):
+                with self.running(of_reference) as model, ranks.together():
+                    measure(signals, own, Models(model, ranks))
+        return own
+
+    def _reference_logp(self, rollouts: Rollouts) -> None:
+        logp, every = torch.zeros_like(rollouts.old_logp), torch.ones(len(rollouts), dtype=torch.bool)
+        with self.running(True) as model:
+            own = measure_share(logp, rollouts, every, model, self.loop.ranks)
+        self.loop.ranks.fill_in(logp, rollouts.completion_mask, own)
+        rollouts.signals[ReferenceLogp.name] = logp
+
+    @contextmanager
+    def running(self, reference: bool) -> Iterator[Policy]:
+        """The reference model or the policy, ready for forward passes without gradient."""
+        policy = self.loop.policy
+        model = self.references[0] if reference and self.references else policy
+        adapters = model.without_adapters() if reference and model is policy else nullcontext()
+        with in_lockstep(model, self.loop.ranks), adapters:
+            yield model
