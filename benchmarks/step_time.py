@@ -61,7 +61,8 @@ def take_turns(jobs: dict[str, tuple[str, Workload]], timed: int) -> Reports:
 def measure(name: str, workload: Workload, options: argparse.Namespace) -> list[Reports]:
     """GRPO takes turns with TRL, and then with mmrl's other methods. All together would not fit in memory."""
     grpo = {"GRPO": ("GRPO", workload)}
-    yardsticks = {label: (label, workload) for label in ("TRL", "floor") if label not in options.without}
+    without = options.without + ["TRL"] * workload.as_video
+    yardsticks = {label: (label, workload) for label in ("TRL", "floor") if label not in without}
     others = {} if "others" in options.without else BESIDE.get(name, {})
     beside = {label: (method, replace(workload, **changes)) for label, (method, changes) in others.items()}
     if "TRL" in yardsticks:

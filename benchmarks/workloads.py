@@ -24,6 +24,7 @@ class Workload:
         answer_tokens: Every answer is forced to this length.
         answers: To each prompt.
         prompts: In each step.
+        as_video: Give every model the frames as one video. TRL has no such input, and is left out.
         model: A Hugging Face Hub id, or a folder.
         device: cpu or cuda.
         dtype: Of the weights and the arithmetic.
@@ -33,6 +34,7 @@ class Workload:
     answer_tokens: int
     answers: int = 8
     prompts: int = 1
+    as_video: bool = False
     model: str = MODEL
     device: str = "cpu"
     dtype: str = "float32"
@@ -57,7 +59,7 @@ class Workload:
         from mmrl import Sample
         from mmrl.records.clip import Clip
 
-        pictures, as_clip = self.pictures(prompt), self.frames > 1 and self.is_smolvlm
+        pictures, as_clip = self.pictures(prompt), self.as_video or (self.frames > 1 and self.is_smolvlm)
         marks = [{"type": "video"}] if as_clip else [{"type": "image"}] * self.frames
         chat = [{"role": "user", "content": [*marks, {"type": "text", "text": QUESTION}]}]
         if as_clip:
@@ -70,6 +72,7 @@ WORKLOADS = {
     "video": Workload(4, 32),
     "long": Workload(1, 256),
     "batch": Workload(1, 256, prompts=8),
+    "clip": Workload(16, 256, as_video=True),
 }
 
 

@@ -1,5 +1,6 @@
 """Keeps the newest state of a run."""
 
+import math
 import time
 from pathlib import Path
 from typing import Any
@@ -36,8 +37,10 @@ class LastCheckpoint(Checkpoint):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         self.saved = False
+        if trainer.global_step >= getattr(pl_module, "total_updates", math.inf):
+            return  # the last validation or the end of training saves it
         late = trainer.strategy.broadcast(time.monotonic() - self.time >= 60 * self.every_minutes)
-        if self.due or late or trainer.global_step - self.step >= (self.every_n_steps or float("inf")):
+        if self.due or late or trainer.global_step - self.step >= (self.every_n_steps or math.inf):
             self._save_between_rollouts(trainer, pl_module)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -46,6 +46,8 @@ def advice(
             "Sampling takes too much. Lower --model.sampler.max_answers, or --model.micro_batch_tokens, which bounds "
             "the prompts that are read at once."
         )
+    elif any(name in over for name in _SAMPLING):
+        yield "Handing the weights to the sampler takes too much. Shard over more GPUs, or use --model.lora.rank 16."
     if passes := [name for name in over if name not in _SAMPLING]:
         options = module.policy_options
         if "update" in passes and not options.gradient_checkpointing:

@@ -92,5 +92,10 @@ def _not_run(module: GRPO, sampler: Sampler, capacity: int) -> Iterator[str]:
     else:
         yield f"The sampler {type(sampler).__name__}: neither its memory nor its work is counted."
     yield "Rewards: a model that one of them keeps on the GPU is left out."
+    if not module.policy_options.freeze_vision:
+        yield (
+            "Short completions: a micro-batch then holds more images, and training the vision encoder on them can take "
+            "more memory. Try --answer_tokens 32 too."
+        )
     if module.dynamic_sampling:
         yield "Dynamic sampling: one round is counted."

@@ -7,6 +7,7 @@ import torch
 from mmrl.policy.paths.base import Group
 from mmrl.policy.paths.plain import PlainPath
 from mmrl.policy.policy import LOGP, Policy
+from mmrl.policy.speedups.graphs import without_syncs
 from mmrl.records.rollouts import Sampling
 from mmrl.records.sample import Sample
 from mmrl.samplers.wave import Choice, Wave
@@ -37,6 +38,11 @@ def decoding_gap(policy: Policy, choose: Choice, compiled: bool, replayed: bool)
     """The mean gap between the log-probabilities of a few sampled tokens and those of the model's own forward."""
     chats = [[{"role": "user", "content": [{"type": "text", "text": question}]}] for question in _QUESTIONS]
     prompts = [policy.adapter.prepare(Sample(chat), []) for chat in chats]
+    if replayed:
+        # A step that waits for the GPU must fail before it is captured: a spoilt capture can break torch's allocator.
+        trial = Wave(policy, prompts, _SAMPLING, choose)
+        with without_syncs():
+            trial.step()
     found = Wave(policy, prompts, _SAMPLING, choose, compiled=compiled, replayed=replayed).run()
     ids, logp = (found[name][_SAMPLING.group_size - 1 :: _SAMPLING.group_size] for name in ("ids", LOGP))
     groups = [Group(prompt, [answer]) for prompt, answer in zip(prompts, ids.cpu(), strict=True)]

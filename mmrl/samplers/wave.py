@@ -50,7 +50,8 @@ class Wave:
     ) -> None:
         self.device, self.vocabulary = policy.device, policy.vocabulary
         self.sampling, self.choose, self.similarity = sampling, choose, similarity
-        self.compiled, self.replayed = compiled, replayed
+        # A single row would be compiled afresh, outside the start-up check.
+        self.compiled, self.replayed = compiled and len(prompts) * sampling.group_size > 1, replayed
         streams = [generator(sampling.seed, p.seed, answer) for p in prompts for answer in range(sampling.group_size)]
         draws = torch.stack([torch.rand(sampling.max_new_tokens, generator=s, dtype=torch.float32) for s in streams])
         self.draws = upload(draws, self.device)
@@ -64,7 +65,7 @@ class Wave:
         self.going = torch.ones_like(self.rows, dtype=torch.bool)
         # A token's similarity is read where it is the input, so an answer's last token is then fed too.
         self.feeding = self.going.clone()
-        self.decoder = policy.decoder(prompts, sampling, similarity, compiled)
+        self.decoder = policy.decoder(prompts, sampling, similarity, self.compiled)
         self.width = self.decoder.logits.shape[1]
         self._extend(self.decoder.logits)
 

@@ -4,7 +4,6 @@ import math
 import random
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -21,10 +20,6 @@ from mmrl.utils.errors import RecordError, require
 # Records, spread over the dataset, among which the wanted kind must turn up.
 _MOST_PROBES = 20_000
 _HAS_MEDIA = {"video": lambda sample: sample.videos, "any": lambda sample: sample.videos or sample.images}
-
-
-def _has_column(column: str, sample: Sample) -> object:
-    return sample.columns.get(column)
 
 
 def check_strategy(trainer: Trainer) -> None:
@@ -44,7 +39,7 @@ def check_parts(loop: TrainingLoop, signals: Iterable[Signal]) -> None:
         part.check(loop)
         if column := part.needs_column:
             require(
-                may_train_on(loop, partial(_has_column, column)),
+                may_train_on(loop, lambda sample: sample.columns.get(column)),
                 f"{type(part).__name__} acts on records with a {column!r} column, and the training records have none. "
                 "Add it, or name yours in the rule's `column`.",
             )

@@ -54,7 +54,8 @@ def _conditions(loop: TrainingLoop) -> list[tuple[Trait, bool, str]]:
     """What a trait asks of the run, and the error if that is not met."""
     adapter, objective = loop.preparer.adapter, loop.loss.objective
     known = isinstance(adapter, FamilyAdapter)
-    cannot = f"which mmrl cannot do for {adapter.config.model_type} models. Use one of {', '.join(ADAPTERS)}, or another rule."
+    families = ", ".join(ADAPTERS)
+    cannot = f"which mmrl cannot do for {adapter.config.model_type} models. Use one of {families}, or another rule."
     return [
         (
             "assumes_z_score",

@@ -107,3 +107,14 @@ def test_the_sampler_follows_the_weights_through_a_run(small, method, precision,
     seen = fit(module, 3, accelerator="cuda", devices=1, precision=precision)
     assert all(gradient.any() for gradient in seen.gradients)
     assert max(metrics["train/sampler_gap"] for metrics in seen.metrics) < 0.05
+
+
+def test_a_step_that_waits_for_the_gpu_is_never_captured(small):
+    class Waiting(NativeSampler):
+        def _choose(self, logp, draws):
+            return super()._choose(logp, draws).cpu().cuda()
+
+    policy = make_policy(small, dtype=torch.bfloat16, speedups=EAGER).cuda()
+    with pytest.warns(UserWarning, match="cuda_graphs failed"):
+        assert Waiting()(policy, prepare(policy, video_samples()), Sampling(2, 1.0, 8, 8)).lengths.min() == 8
+    torch.cuda.empty_cache()

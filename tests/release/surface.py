@@ -12,7 +12,7 @@ from mmrl.cli.help import COMMANDS, TOOLS
 from mmrl.cli.recipes import recipes
 from mmrl.cli.trainer import TrainerCLI
 
-PACKAGES = ["callbacks", "credit", "datamodules", "objectives", "rewards", "samplers", "signals"]
+PACKAGES = ["callbacks", "credit", "datamodules", "objectives", "rewards", "samplers", "signals", "sources"]
 # What the pages describe beyond constructors. Each is pinned on the class that brings it in.
 MEMBERS = {
     "mmrl.TokenCallback": "needs live needs_progress on_after_credit loss_term",

@@ -1,6 +1,8 @@
 """Replays a step as a CUDA graph, so that the host launches it once and not kernel by kernel."""
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 
@@ -18,6 +20,18 @@ class _Recorder:
 @cache
 def _recorder(device: torch.device) -> _Recorder:
     return _Recorder(torch.cuda.Stream(device))
+
+
+@contextmanager
+def without_syncs() -> Iterator[None]:
+    """Within this, an operator that makes the host wait for the GPU raises an error."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # torch calls the mode a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
 
 
 class Replayed:

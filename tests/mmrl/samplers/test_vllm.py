@@ -13,6 +13,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import WeightAveraging
 from mmrl.datamodules import ImageDataModule
 
 from mmrl import DAPO, GRPO
@@ -350,3 +351,19 @@ def test_a_server_that_does_not_answer(listens):
         sampler = VLLMServerSampler(f"http://127.0.0.1:{own.getsockname()[1]}/v1", timeout=0.1)
         with pytest.raises(MMRLError, match=r"gave no usable reply .* that it is up"):
             sampler._call("mmrl_describe")
+
+
+def test_the_engine_follows_averaged_weights_there_and_back_and_ends_asleep(tiny, monkeypatch):
+    stand_in, module, gaps = StandIn(), make_module(GRPO, tiny(), sampler=VLLMSampler()), []
+    run = VLLMSampler._run
+
+    def comparing(self, requests):
+        held = stand_in.engine.weights
+        gaps.append(max(float((held[name] - own).abs().max()) for name, own in module.policy.named_weights()))
+        return run(self, requests)
+
+    monkeypatch.setattr(VLLMSampler, "_run", comparing)
+    data = ImageDataModule(mixed_samples(), mixed_samples(), batch_size=4, shuffle=False, num_workers=0)
+    fit(module, 3, data, callbacks=[stand_in, WeightAveraging()], num_sanity_val_steps=0)
+    assert gaps == [0] * 6
+    assert not stand_in.engine.awake

@@ -16,7 +16,7 @@ from mmrl.datamodules import VideoDataModule
 from torch.distributed.tensor import DTensor
 from torch.optim import AdamW
 
-from mmrl import DAPO, FSDP, GRPO, PAPO, PEPO, PGPO, TGRPO, VPPO, LoRA, MMRLError, VideoKTR
+from mmrl import DAPO, FSDP, GRPO, PAPO, PEPO, PGPO, TGRPO, VPPO, LoRA, MMRLError, Speedups, VideoKTR
 from mmrl.credit import AnchorCredit, DelTACredit, FlowTracerCredit, PGPOCredit, THRCredit, TokenCredit, VERLCredit
 from mmrl.objectives import GSPO, TROLL, SENTLoss
 from mmrl.samplers import NativeSampler
@@ -215,7 +215,10 @@ def run(name, model_of, folder, accelerator="cpu"):
     """The final weights and each step's metrics, or the error."""
     scenario = {"cls": GRPO, "kind": "qwen2_5_vl", "options": {}, **SCENARIOS[name]}
     count, devices = (int(os.environ.get(key, "1")) for key in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"))
-    module = make_module(scenario["cls"], model_of(scenario["kind"]), **STEADY, **scenario["options"])
+    speedups = Speedups(compile=name == "bf16-mixed")  # on a GPU, each scenario would be compiled afresh
+    module = make_module(
+        scenario["cls"], model_of(scenario["kind"]), speedups=speedups, **STEADY, **scenario["options"]
+    )
     load = module.configure_model
 
     def load_with_many_end_tokens():  # so that answers differ in length
