@@ -67,7 +67,7 @@ def train(task: str, method: str, seed: int, steps: int, model: str) -> dict[str
 
     class Watch(Callback):
         def on_validation_start(self, trainer, module):
-            module.policy.tower.stored = FEATURES
+            module.policy.vision_encoder.stored = FEATURES
 
         on_train_start = on_validation_start
 

@@ -8,7 +8,7 @@ from statistics import mean
 
 from mmrl.datamodules import load_image, load_video, read_samples
 
-from mmrl.pages.explanation import completion_ids, given_answer, temporal_dependence, visual_dependence
+from mmrl.pages.explanation import completion_ids, given_completion, temporal_dependence, visual_dependence
 from mmrl.policy.loading import load_adapter, load_policy
 from mmrl.policy.policy import PolicyOptions
 from mmrl.records.rollouts import Sampling
@@ -24,7 +24,7 @@ def report(policy, dependence, samples, sentence):
     for sample in samples:
         images, clips = [load_image(each) for each in sample.images], [load_video(each) for each in sample.videos]
         ids = completion_ids(policy.adapter, sentence.format(sample.answer))
-        answer = given_answer(policy, policy.adapter.prepare(sample, images, clips), ids, Sampling())
+        answer = given_completion(policy, policy.adapter.prepare(sample, images, clips), ids, Sampling())
         values = dependence(policy, answer)[0].tolist()
         place = ids.index(policy.adapter.tokenizer.convert_tokens_to_ids(sample.answer))
         digits.append(values.pop(place))

@@ -65,14 +65,14 @@ def sizes_of(workload: Workload) -> Sizes:
     dtype, sample = getattr(torch, workload.dtype), workload.sample(0)
     adapter = load_adapter(workload.model, workload.processor)
     policy = load_policy(workload.model, adapter, PolicyOptions(), dtype).to(workload.device).eval()
-    if policy.tower is None:
+    if policy.vision_encoder is None:
         raise SystemExit("The floor needs a model that mmrl has an adapter for. Leave it out with --without-floor.")
     prompt = adapter.prepare(sample, sample.images, sample.videos)
     on_cpu = {  # torch counts the attention kernels of GPUs alone
         torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: lambda q, k, v, *_, **__: sdpa_flop_count(q, k, v)
     }
     with torch.no_grad(), FlopCounterMode(display=False, custom_mapping=on_cpu) as counter:
-        policy.tower([prompt])
+        policy.vision_encoder([prompt])
     layers = policy.model.get_decoder().layers
     return Sizes(
         counter.get_total_flops(),

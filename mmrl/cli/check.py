@@ -10,7 +10,7 @@ from contextlib import redirect_stdout
 from importlib import import_module
 from typing import Any
 
-from mmrl.cli.help import TOOLS, refuse_unknown
+from mmrl.cli.help import TOOLS, reject_unknown
 from mmrl.utils.errors import ConfigError, MMRLError, require
 
 _EXAMPLES = """\
@@ -86,7 +86,7 @@ def _parse(words: list[str]) -> tuple[Namespace, list[str]]:
         else:
             own.append(word)
     args, unknown = parser.parse_known_args(own)
-    refuse_unknown("check", unknown, vars(args), "mmrl check takes one FILE, but also got {!r}. Put a glob in quotes.")
+    reject_unknown("check", unknown, vars(args), "mmrl check takes one FILE, but also got {!r}. Put a glob in quotes.")
     require(
         bool(args.file or of_run), "There is nothing to check. Give a file, or a --config. See `mmrl check --help`."
     )

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from mmrl.cli.help import TOOLS, refuse_unknown
+from mmrl.cli.help import TOOLS, reject_unknown
 from mmrl.records.sample import Sample
 from mmrl.utils.errors import ConfigError, MMRLError, at_least_one, brief, require
 
@@ -73,7 +73,7 @@ def _parse(words: list[str]) -> Namespace:
     add("--device", metavar="NAME", help="such as cpu or cuda:1 (default: cuda if there is one)")
     add("--seed", metavar="N", type=int, default=0, help="fixes the shuffles and the blackened patches (default: 0)")
     options, unknown = parser.parse_known_args(words)
-    refuse_unknown("explain", unknown, vars(options), "{!r} belongs to no option. Put a text with spaces in quotes.")
+    reject_unknown("explain", unknown, vars(options), "{!r} belongs to no option. Put a text with spaces in quotes.")
     for name in ("model", "prompt", "out"):
         require(bool(getattr(options, name)), f"--{name} is not set. See `mmrl explain --help`.")
     require(bool(options.image) != bool(options.video), "Give either --image or --video.")

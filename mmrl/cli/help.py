@@ -72,7 +72,7 @@ def quick_answer(words: list[str]) -> str | None:
     return None
 
 
-def refuse_unknown(tool: str, words: list[str], known: Iterable[str], stray: str) -> None:
+def reject_unknown(tool: str, words: list[str], known: Iterable[str], stray: str) -> None:
     """Refuse what a tool's parser left over. ``stray`` is the message for a word that is no option, with a ``{}``."""
     for word in words:
         require(word.startswith("-"), stray.format(word))

@@ -104,7 +104,7 @@ def completion_ids(adapter: Any, completion: str) -> list[int]:
     return ids
 
 
-def given_answer(policy: Policy, prompt: Prompt, ids: list[int], sampling: Sampling) -> Rollouts:
+def given_completion(policy: Policy, prompt: Prompt, ids: list[int], sampling: Sampling) -> Rollouts:
     """These tokens as if they had been sampled, with what one pass measures of them."""
     row = torch.tensor([ids], device=policy.device)
     mask = torch.ones_like(row, dtype=torch.bool)
@@ -141,7 +141,7 @@ def explain(policy: Policy, prompt: Prompt, sampling: Sampling, ids: list[int] |
     if ids is None:
         answer = NativeSampler()(policy, [prompt], sampling, PASS_SIGNALS)
     else:
-        answer = given_answer(policy, prompt, ids, sampling)
+        answer = given_completion(policy, prompt, ids, sampling)
     answer.set_advantage(torch.ones_like(answer.advantage))
     answer.progress = 1.0  # PEPO phases its weights in over a run
     signals = {"entropy": answer.signals["entropy"][0].tolist(), "visual": None, "temporal": None}

@@ -115,7 +115,9 @@ class Repeats:
         """The tower's output outlasts a pass, and a later pass may find it. So the tower sees every micro-batch."""
         with self.ledger.apart():
             prompts = [rollouts.prompts[index] for index in rollouts.groups()]
-        if policy.tower:
+        if policy.vision_encoder:
             with torch.no_grad():
                 policy._set_mode()
-                policy.tower([prompt for prompt in prompts if not any(each.transient for each in prompt.media)])
+                policy.vision_encoder(
+                    [prompt for prompt in prompts if not any(each.transient for each in prompt.media)]
+                )

@@ -15,8 +15,8 @@ from mmrl.policy.policy import Policy
 from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Rollouts, Sampling
 from mmrl.samplers import NativeSampler, Sampler, VLLMSampler, VLLMServerSampler
+from mmrl.samplers.decode_batch import DecodeBatch
 from mmrl.samplers.vllm.base import sending
-from mmrl.samplers.wave import Wave
 from mmrl.scaling.ranks import Ranks
 
 
@@ -49,7 +49,7 @@ class _MadeUp(Sampler):
     def __call__(
         self, policy: Policy, prompts: Sequence[Prompt], sampling: Sampling, signals: Collection[str] = ()
     ) -> Rollouts:
-        return self.workload.answers(policy, prompts, sampling)
+        return self.workload.completions(policy, prompts, sampling)
 
 
 class _Engine(_MadeUp):
@@ -96,19 +96,19 @@ class _Native(_MadeUp):
     def __call__(
         self, policy: Policy, prompts: Sequence[Prompt], sampling: Sampling, signals: Collection[str] = ()
     ) -> Rollouts:
-        real_step, lengths = Wave.step, WeakKeyDictionary[Wave, int]()
+        real_step, lengths = DecodeBatch.step, WeakKeyDictionary[DecodeBatch, int]()
         length = self.workload.answer_tokens or sampling.max_new_tokens
 
-        def step(wave: Wave) -> None:
-            self.repeats.once(("token", len(wave.answers), sampling.temperature), lambda: real_step(wave))
-            lengths[wave] = lengths.get(wave, 1) + 1
-            if lengths[wave] in (2, length):  # an answer goes on to its length, whatever was drawn
+        def step(batch: DecodeBatch) -> None:
+            self.repeats.once(("token", len(batch.completions), sampling.temperature), lambda: real_step(batch))
+            lengths[batch] = lengths.get(batch, 1) + 1
+            if lengths[batch] in (2, length):  # an answer goes on to its length, whatever was drawn
                 with self.repeats.ledger.apart():
-                    wave.feeding.fill_(lengths[wave] < length)
+                    batch.feeding.fill_(lengths[batch] < length)
 
-        with patch.object(Wave, "step", step):
+        with patch.object(DecodeBatch, "step", step):
             drawn = self.sampler(policy, prompts, sampling, signals)
         with self.repeats.ledger.apart():
-            answers = super().__call__(policy, prompts, sampling)
-            answers.signals = {name: torch.zeros_like(answers.old_logp) for name in drawn.signals}
-        return answers
+            completions = super().__call__(policy, prompts, sampling)
+            completions.signals = {name: torch.zeros_like(completions.old_logp) for name in drawn.signals}
+        return completions

@@ -73,7 +73,7 @@ class Workload:
         frames = np.broadcast_to(shades[:, None, None, None], (count, height, width, 3))
         return [], [Clip(frames, [frame / (reader.fps or 1) for frame in range(count)], reader.max_pixels)]
 
-    def answers(self, policy: Policy, prompts: Sequence[Prompt], sampling: Sampling) -> Rollouts:
+    def completions(self, policy: Policy, prompts: Sequence[Prompt], sampling: Sampling) -> Rollouts:
         """A group of answers to each prompt, which differ and are all equally long."""
         tokenizer = policy.adapter.tokenizer
         alphabet = torch.tensor(_alphabet(tokenizer))

@@ -58,8 +58,8 @@ def traces(policy: Policy, rollouts: Rollouts, rows: Sequence[int]) -> Iterator[
                     yield Trace(row, hidden, hidden[:-1])
         else:
             for own, group in zip(members, groups, strict=True):
-                for row, answer in zip(own, group.answers, strict=True):
-                    yield _plain_trace(policy, row, Group(group.prompt, [answer]))
+                for row, completion in zip(own, group.completions, strict=True):
+                    yield _plain_trace(policy, row, Group(group.prompt, [completion]))
 
 
 def _plain_trace(policy: Policy, row: int, group: Group) -> Trace:

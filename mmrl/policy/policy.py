@@ -24,7 +24,7 @@ from mmrl.policy.paths.plain import PlainPath
 from mmrl.policy.speedups.attention_check import TOLERANCE, attention_error
 from mmrl.policy.speedups.kernels import Kernels, Speedups
 from mmrl.policy.speedups.varlen import kernel_name
-from mmrl.policy.vision_encoder import Tower
+from mmrl.policy.vision_encoder import VisionEncoder
 from mmrl.policy.vocabulary import Vocabulary, entropy, in_chunks
 from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Rollouts, Sampling
@@ -78,13 +78,15 @@ class Policy(nn.Module):
         self.version = 0  # counts changes to the weights, for a sampler that has a copy of them
         self.vocabulary = Vocabulary(model, adapter.tokenizer)
         self.kernels = Kernels(options.speedups)
-        self.tower: Tower | None = None
+        self.vision_encoder: VisionEncoder | None = None
         self.path: Path = PlainPath(model, adapter)
         if isinstance(adapter, FamilyAdapter) and options.share_prefix is not False:
             model.get_decoder().set_attn_implementation(ATTENTION)
-            self.tower = Tower(model, adapter, options.freeze_vision, int(options.feature_cache_gb * 2**30))
+            self.vision_encoder = VisionEncoder(
+                model, adapter, options.freeze_vision, int(options.feature_cache_gb * 2**30)
+            )
             self.path = SharedPrefixPath(
-                model, self.tower, options.micro_batch_tokens, options.speedups.recompute_activations
+                model, self.vision_encoder, options.micro_batch_tokens, options.speedups.recompute_activations
             )
         self._freeze()
         if options.lora:
@@ -111,19 +113,19 @@ class Policy(nn.Module):
         if not self.sharded:
             frozen = {name: value for name, value in policy.named_parameters() if not value.requires_grad}
             self.load_state_dict(frozen, strict=False, assign=True)
-        if self.tower and policy.tower and policy.tower.frozen:
-            self.tower.this_step, self.tower.budget = policy.tower.this_step, 0
+        if self.vision_encoder and policy.vision_encoder and policy.vision_encoder.frozen:
+            self.vision_encoder.this_step, self.vision_encoder.budget = policy.vision_encoder.this_step, 0
 
     @property
     def device(self) -> torch.device:
-        return self.vocabulary.end_ids.device  # offloaded weights are elsewhere between passes
+        return self.vocabulary.eos_ids.device  # offloaded weights are elsewhere between passes
 
     @property
     def sharded(self) -> bool:
         return isinstance(self, FSDPModule)
 
     @property
-    def has_whole_blocks(self) -> bool:
+    def layers_gathered(self) -> bool:
         """False while each block must be gathered as it runs."""
         return not any(isinstance(weight, DTensor) for weight in self.model.get_decoder().parameters())
 
@@ -171,8 +173,10 @@ class Policy(nn.Module):
             return work()
         # Ranks must have gradients for the same weights, even if one of them has only text.
         language = {*self.model.get_decoder().parameters(), *self.model.get_output_embeddings().parameters()}
-        tower = [weight for weight in self.model.parameters() if weight.requires_grad and weight not in language]
-        nothing = 0 * sum(weight.flatten()[0] for weight in tower)
+        vision_encoder = [
+            weight for weight in self.model.parameters() if weight.requires_grad and weight not in language
+        ]
+        nothing = 0 * sum(weight.flatten()[0] for weight in vision_encoder)
         with self.model.get_input_embeddings().register_forward_hook(lambda _, __, output: output + nothing):
             return work()
 
@@ -258,19 +262,21 @@ class Policy(nn.Module):
 
     def forget_features(self, everything: bool = False) -> None:
         """Drop the tower's output for this step, or all of it."""
-        if self.tower:
-            self.tower.forget(everything)
+        if self.vision_encoder:
+            self.vision_encoder.forget(everything)
 
     def _choose_attention(self) -> None:
         if not isinstance(self.path, SharedPrefixPath):
-            self.kernels.tell("Attention: the model's own, on one sequence at a time.")
+            self.kernels.log_once("Attention: the model's own, on one sequence at a time.")
             return
         dtype, varlen = self.compute_dtype, False
         if is_accelerator(self.device):
             error = partial(attention_error, self.model.config, self.device, dtype)
             varlen = self.kernels.allow("varlen_attention", dtype, error, TOLERANCE[dtype])
         self.path.use_varlen(varlen)
-        self.kernels.tell(f"Attention: packed rows, by {kernel_name(dtype) if varlen else 'SDPA for each segment'}.")
+        self.kernels.log_once(
+            f"Attention: packed rows, by {kernel_name(dtype) if varlen else 'SDPA for each segment'}."
+        )
 
     def _set_mode(self) -> None:
         self._choose_attention()

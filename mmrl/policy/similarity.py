@@ -25,14 +25,14 @@ class SimilarityMeter:
         self.prompts = prompts
         self.centres: list[Float[Tensor, "prompt dim"]] = []
 
-    def start(self, vision_of: Int[Tensor, "token"], answer_to: Int[Tensor, "token"], device: torch.device) -> None:
+    def start(self, vision_of: Int[Tensor, "token"], completion_of: Int[Tensor, "token"], device: torch.device) -> None:
         """Begin a pass, given on the CPU the prompt that each token is a vision token of, or an answer to, or -1."""
-        vision, answers = (vision_of >= 0).nonzero()[:, 0], (answer_to >= 0).nonzero()[:, 0]
+        vision, completions = (vision_of >= 0).nonzero()[:, 0], (completion_of >= 0).nonzero()[:, 0]
         owner = vision_of[vision]
         self.vision, self.vision_owner = upload(vision, device), upload(owner, device)
-        self.answers, self.answer_owner = upload(answers, device), upload(answer_to[answers], device)
+        self.completions, self.answer_owner = upload(completions, device), upload(completion_of[completions], device)
         self.vision_share = 1 / upload(owner.bincount()[owner, None], device).float()
-        self.total = torch.zeros_like(self.answers, dtype=torch.float32)
+        self.total = torch.zeros_like(self.completions, dtype=torch.float32)
         self.depth = 0
 
     @torch.no_grad()
@@ -44,7 +44,7 @@ class SimilarityMeter:
         centre = self.centres[self.depth]
         if len(self.vision):
             centre.index_add_(0, self.vision_owner, normalize(hidden[self.vision].float()) * self.vision_share)
-        self.total += (normalize(hidden[self.answers].float()) * centre[self.answer_owner]).sum(dim=1)
+        self.total += (normalize(hidden[self.completions].float()) * centre[self.answer_owner]).sum(dim=1)
         self.depth += 1
 
     def result(self) -> Float[Tensor, "answer_token"]:
@@ -52,8 +52,8 @@ class SimilarityMeter:
         return self.total / self.depth
 
     def of_step(
-        self, layers: Sequence[Float[Tensor, "row 1 dim"]], answer_to: Int[Tensor, "row"]
+        self, layers: Sequence[Float[Tensor, "row 1 dim"]], completion_of: Int[Tensor, "row"]
     ) -> Float[Tensor, "row"]:
         """That of a step of decoding. It is so small that working on each layer would cost more than the arithmetic."""
         hidden = normalize(torch.stack(list(layers)).flatten(1, 2).float(), dim=2)
-        return (hidden * torch.stack(self.centres)[:, answer_to]).sum(dim=2).mean(dim=0)
+        return (hidden * torch.stack(self.centres)[:, completion_of]).sum(dim=2).mean(dim=0)

@@ -18,7 +18,7 @@ Key = tuple[bytes, ...]
 Features = Float[Tensor, "token level dim"]
 
 
-class Tower:
+class VisionEncoder:
     """The tower's output for a list of prompts, computed only where it is not known already.
 
     Media are cut into the units that the tower encodes independently, and a unit is known by its content.

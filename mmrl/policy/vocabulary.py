@@ -32,7 +32,7 @@ class Vocabulary(nn.Module):
     """Turns logits into log-probabilities, with control tokens and ids beyond the tokenizer banned."""
 
     banned_ids: Int[Tensor, "banned"]
-    end_ids: Int[Tensor, "end"]
+    eos_ids: Int[Tensor, "end"]
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
         super().__init__()
@@ -42,7 +42,7 @@ class Vocabulary(nn.Module):
         ends = {*(listed if isinstance(listed, list) else [listed]), tokenizer.eos_token_id} - {None}
         require(bool(ends), "The model names no end token. Set eos_token_id in its generation_config.json.")
         self.register_buffer("banned_ids", torch.tensor([i for i in banned if i < size]).long(), persistent=False)
-        self.register_buffer("end_ids", torch.tensor(sorted(ends)), persistent=False)
+        self.register_buffer("eos_ids", torch.tensor(sorted(ends)), persistent=False)
 
     def forward(
         self,
@@ -57,7 +57,7 @@ class Vocabulary(nn.Module):
         # A token of probability 0 gets no gradient anyway. Autograd would copy all the logits' gradient for each ban.
         with torch.no_grad():
             scaled.index_fill_(1, self.banned_ids, _BANNED_LOGIT)
-            scaled[:, self.end_ids] = scaled[:, self.end_ids].where(may_end[:, None], _BANNED_LOGIT)
+            scaled[:, self.eos_ids] = scaled[:, self.eos_ids].where(may_end[:, None], _BANNED_LOGIT)
         return scaled.log_softmax(dim=1)
 
 

@@ -10,7 +10,7 @@ from mmrl.policy.policy import LOGP, Policy
 from mmrl.policy.speedups.graphs import without_syncs
 from mmrl.records.rollouts import Sampling
 from mmrl.records.sample import Sample
-from mmrl.samplers.wave import Choice, Wave
+from mmrl.samplers.decode_batch import Choice, DecodeBatch
 
 _QUESTIONS = ["Tell a story.", "Name some things that one may see on a walk by the sea, in any order."]
 _SAMPLING = Sampling(group_size=4, max_new_tokens=12, min_new_tokens=12)
@@ -21,7 +21,7 @@ _TOLERANCE = {torch.float32: 0.01, torch.float16: 0.15, torch.bfloat16: 0.15}
 def fastest_way(policy: Policy, choose: Choice, replayable: bool) -> tuple[bool, bool]:
     """Whether to compile the blocks, and whether to replay steps. The log is told."""
     compiled = replayed = False
-    if policy.device.type == "cuda" and policy.path.shares_prefix and policy.has_whole_blocks:
+    if policy.device.type == "cuda" and policy.path.shares_prefix and policy.layers_gathered:
         dtype, gap = policy.compute_dtype, partial(decoding_gap, policy, choose)
         compiled = policy.kernels.allow("compile", dtype, partial(gap, True, False), _TOLERANCE[dtype])
         if replayable:
@@ -30,7 +30,7 @@ def fastest_way(policy: Policy, choose: Choice, replayable: bool) -> tuple[bool,
         "compiled" if compiled else "eager",
         "replayed as CUDA graphs" if replayed else "without CUDA graphs",
     )
-    policy.kernels.tell(f"Native sampling: {blocks} blocks, {steps}.")
+    policy.kernels.log_once(f"Native sampling: {blocks} blocks, {steps}.")
     return compiled, replayed
 
 
@@ -40,10 +40,10 @@ def decoding_gap(policy: Policy, choose: Choice, compiled: bool, replayed: bool)
     prompts = [policy.adapter.prepare(Sample(chat), []) for chat in chats]
     if replayed:
         # A step that waits for the GPU must fail before it is captured: a spoilt capture can break torch's allocator.
-        trial = Wave(policy, prompts, _SAMPLING, choose)
+        trial = DecodeBatch(policy, prompts, _SAMPLING, choose)
         with without_syncs():
             trial.step()
-    found = Wave(policy, prompts, _SAMPLING, choose, compiled=compiled, replayed=replayed).run()
+    found = DecodeBatch(policy, prompts, _SAMPLING, choose, compiled=compiled, replayed=replayed).run()
     ids, logp = (found[name][_SAMPLING.group_size - 1 :: _SAMPLING.group_size] for name in ("ids", LOGP))
     groups = [Group(prompt, [answer]) for prompt, answer in zip(prompts, ids.cpu(), strict=True)]
     logits, _ = PlainPath(policy.model, policy.adapter).states(groups, similarity=False)

@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mmrl.policy.policy import LOGP, SIMILARITY, Policy
-from mmrl.policy.speedups.decode_linear import few_rows
+from mmrl.policy.speedups.decode_linear import patched_linears
 from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Rollouts, Sampling
 from mmrl.samplers.base import Sampler
+from mmrl.samplers.decode_batch import BYTES_PER_LOGIT, DecodeBatch
 from mmrl.samplers.decode_check import fastest_way
-from mmrl.samplers.wave import BYTES_PER_LOGIT, Wave
 from mmrl.scaling.lockstep import in_lockstep
 from mmrl.scaling.ranks import Ranks
 from mmrl.utils.devices import free_memory
@@ -63,7 +63,7 @@ class NativeSampler(Sampler):
             size = sum(weight.numel() for weight in policy.parameters()) * policy.compute_dtype.itemsize
             gather = all(ranks.gather(free is None or size <= _FOR_THE_WEIGHTS * free))
             if not gather:
-                policy.kernels.tell(
+                policy.kernels.log_once(
                     "Native sampling gathers each block for each token, since the whole model does not fit. That is "
                     "very slow: use vLLM with tensor parallelism."
                 )
@@ -75,11 +75,13 @@ class NativeSampler(Sampler):
     ) -> Rollouts:
         if not prompts:
             return Rollouts.empty(sampling, policy.device)
-        with few_rows(policy.model, policy.device) if policy.options.speedups.decode_linear else nullcontext():
+        with patched_linears(policy.model, policy.device) if policy.options.speedups.decode_linear else nullcontext():
             way = fastest_way(policy, self._choose, self._replayable)
             size = self._prompts_in_a_wave(policy, prompts, sampling)
             parts = [
-                Wave(policy, prompts[start : start + size], sampling, self._choose, SIMILARITY in signals, *way).run()
+                DecodeBatch(
+                    policy, prompts[start : start + size], sampling, self._choose, SIMILARITY in signals, *way
+                ).run()
                 for start in range(0, len(prompts), size)
             ]
         whole = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
@@ -88,14 +90,14 @@ class NativeSampler(Sampler):
         ids, mask, logp = whole.pop("ids"), whole.pop("mask"), whole.pop("logp")
         if not logp.isfinite().all():
             raise MMRLError("The model's logits are NaN or infinite. If it was training, lower --model.learning_rate.")
-        answers = [row[:length] for row, length in zip(ids.tolist(), lengths.tolist(), strict=True)]
+        completions = [row[:length] for row, length in zip(ids.tolist(), lengths.tolist(), strict=True)]
         return Rollouts(
             prompts=list(prompts),
             group=torch.arange(len(prompts), device=ids.device).repeat_interleave(sampling.group_size),
             completion_ids=ids,
             completion_mask=mask,
-            truncated=~torch.isin(ids.gather(1, lengths[:, None] - 1)[:, 0], policy.vocabulary.end_ids),
-            texts=policy.adapter.tokenizer.batch_decode(answers, skip_special_tokens=True),
+            truncated=~torch.isin(ids.gather(1, lengths[:, None] - 1)[:, 0], policy.vocabulary.eos_ids),
+            texts=policy.adapter.tokenizer.batch_decode(completions, skip_special_tokens=True),
             sampling=sampling,
             sampler_logp=logp,
             old_logp=logp.clone(),

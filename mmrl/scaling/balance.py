@@ -28,11 +28,11 @@ class Work:
 
     holder: int
     shared: int
-    answers: dict[int, int]
+    completions: dict[int, int]
 
     @property
     def tokens(self) -> int:
-        return self.shared + sum(self.answers.values())
+        return self.shared + sum(self.completions.values())
 
 
 def balance(groups: Sequence[Work], ranks: int, budget: int) -> list[list[list[int]]]:
@@ -42,14 +42,14 @@ def balance(groups: Sequence[Work], ranks: int, budget: int) -> list[list[list[i
     single answer.
     """
     groups = sorted(groups, key=lambda group: -group.tokens)
-    total, answers = sum(group.tokens for group in groups), sum(len(group.answers) for group in groups)
-    if not answers:
+    total, completions = sum(group.tokens for group in groups), sum(len(group.completions) for group in groups)
+    if not completions:
         return [[] for _ in range(ranks)]
     fill = cache(lambda count, limit: _fill(groups, ranks, count, limit))
-    counts = range(1, ceil(answers / ranks) + 1)  # the last gives each answer its own
+    counts = range(1, ceil(completions / ranks) + 1)  # the last gives each answer its own
     count = counts[bisect_left(counts, True, key=lambda count: fill(count, budget) is not None)]
     mean = total / (ranks * count)
-    longest = max(group.shared + max(group.answers.values()) for group in groups)
+    longest = max(group.shared + max(group.completions.values()) for group in groups)
     limits = [*range(max(ceil(mean * _SLACK), longest), budget, ceil(mean * _STEP)), budget]
     plan = fill(count, limits[bisect_left(limits, True, key=lambda limit: fill(count, limit) is not None)])
     assert plan is not None
@@ -62,7 +62,7 @@ def _fill(groups: Sequence[Work], ranks: int, count: int, limit: int) -> list[li
     batches: list[list[list[int]]] = [[[] for _ in range(count)] for _ in range(ranks)]
     least = [0] * ranks
     for group in groups:
-        left = dict(sorted(group.answers.items(), key=lambda item: -item[1]))
+        left = dict(sorted(group.completions.items(), key=lambda item: -item[1]))
         while left:
             rank = group.holder
             if least[rank] + group.shared + sum(left.values()) > limit and least[rank] > min(least):
@@ -82,9 +82,9 @@ def _fill(groups: Sequence[Work], ranks: int, count: int, limit: int) -> list[li
     ]
 
 
-def _fitting(answers: dict[int, int], room: int) -> list[int]:
+def _fitting(completions: dict[int, int], room: int) -> list[int]:
     rows = []
-    for row, tokens in answers.items():
+    for row, tokens in completions.items():
         if tokens <= room:
             rows.append(row)
             room -= tokens

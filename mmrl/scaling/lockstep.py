@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from mmrl.scaling.ranks import Ranks
-from mmrl.scaling.sharding import blocks_of, root_gathered
+from mmrl.scaling.sharding import layers_of, root_gathered
 
 
 @contextmanager
@@ -24,7 +24,7 @@ def in_lockstep(policy: nn.Module, ranks: Ranks) -> Iterator[None]:
     if not isinstance(policy, FSDPModule):
         yield
         return
-    passes = _Passes(blocks_of(policy), ranks)
+    passes = _Passes(layers_of(policy), ranks)
     with root_gathered(policy), ExitStack() as hooks:
         for number, block in enumerate(passes.blocks):
             hooks.enter_context(block.register_forward_pre_hook(partial(passes.reach, number), prepend=True))

@@ -86,7 +86,7 @@ def shard_like(values: Tensor, like: Tensor) -> Tensor:
     return distribute_tensor(values, like.device_mesh, like.placements, src_data_rank=None).to(like.device)
 
 
-def blocks_of(policy: nn.Module) -> list[FSDPModule]:
+def layers_of(policy: nn.Module) -> list[FSDPModule]:
     """The units of a sharded policy apart from its root, in order."""
     return [module for module in policy.modules() if isinstance(module, FSDPModule) and module is not policy]
 
@@ -115,7 +115,7 @@ def gathered(policy: nn.Module) -> Iterator[None]:
         yield
         return
     with root_gathered(policy):
-        for block in blocks_of(policy):
+        for block in layers_of(policy):
             block.set_reshard_after_forward(False, recurse=False)
             block.unshard()
         yield

@@ -28,7 +28,7 @@ def own_share(
     for row in rows:
         prompt = rollouts.prompts[group[row]]
         once, each = (len(prompt), 0) if policy.path.shares_prefix else (0, len(prompt))
-        work.setdefault(group[row], Work(ranks.holder(prompt), once, {})).answers[row] = each + lengths[row]
+        work.setdefault(group[row], Work(ranks.holder(prompt), once, {})).completions[row] = each + lengths[row]
     batches = balance(list(work.values()), ranks.count, policy.token_budget(rollouts.prompts))[ranks.rank]
     prompts = ranks.fetch(rollouts.prompts, {group[row] for batch in batches for row in batch})
     return replace(rollouts, prompts=prompts), batches

@@ -51,7 +51,7 @@ def test_flash_attention_is_as_near_to_float32_as_the_plain_path_in_bf16(small):
 
 def assert_sampling_is_right(model_name, dtype, speedups, tolerance, sampler=None):
     policy = make_policy(model_name, dtype=dtype, speedups=speedups).cuda()
-    policy.vocabulary.end_ids = torch.arange(0, policy.model.config.get_text_config().vocab_size, 24).cuda()
+    policy.vocabulary.eos_ids = torch.arange(0, policy.model.config.get_text_config().vocab_size, 24).cuda()
     prompts = prepare(policy, video_samples())
     rollouts = (sampler or NativeSampler())(policy, prompts, Sampling(10, 0.8, 150, seed=1), [SIMILARITY])
     assert (rollouts.lengths > 48).sum() in range(1, 17)  # so rows were dropped on the way
@@ -81,7 +81,7 @@ def test_a_compiled_block_serves_every_size(small):
 
 def test_the_host_waits_once_in_16_tokens(small):
     policy = make_policy(small, dtype=torch.bfloat16, speedups=EAGER).cuda()
-    policy.vocabulary.end_ids = policy.vocabulary.banned_ids[:1]
+    policy.vocabulary.eos_ids = policy.vocabulary.banned_ids[:1]
     prompts, waits = prepare(policy, video_samples()), []
     for length in (8, 8, 8 + 64):
         with warnings.catch_warnings(record=True) as seen:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchvision.transforms.v2.functional import InterpolationMode, resize
 
 from mmrl.policy.adapters.base import Adapter
-from mmrl.policy.paths.packing import answer_positions
+from mmrl.policy.paths.packing import completion_positions
 from mmrl.records.clip import Clip
 from mmrl.records.prompt import Medium, Prompt
 from mmrl.utils.devices import upload
@@ -49,7 +49,7 @@ class FamilyAdapter(Adapter, ABC):
         return {}
 
     def model_inputs(self, prompt: Prompt, answer: Int[Tensor, "token"]) -> dict[str, Any]:
-        positions = torch.cat([prompt.positions, answer_positions(prompt, len(answer))], dim=1)
+        positions = torch.cat([prompt.positions, completion_positions(prompt, len(answer))], dim=1)
         media = self.media_inputs(prompt.media) if prompt.media else {}
         return {**super().model_inputs(prompt, answer), **media, "position_ids": positions[:, None].squeeze(0)}
 

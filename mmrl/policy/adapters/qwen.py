@@ -14,7 +14,7 @@ from transformers.models.qwen3_vl.video_processing_qwen3_vl import smart_resize 
 
 from mmrl.policy.adapters.family import KEEP_8_BIT, FamilyAdapter
 from mmrl.policy.adapters.timing import video_metadata
-from mmrl.policy.speedups.varlen import TOWER_ATTENTION
+from mmrl.policy.speedups.varlen import VISION_ATTENTION
 from mmrl.records.clip import Clip
 from mmrl.records.prompt import Medium, Prompt
 from mmrl.records.sample import Sample
@@ -132,7 +132,7 @@ class Qwen25Adapter(FamilyAdapter):
         return inputs
 
     def use_varlen(self, model: Any, varlen: bool) -> None:
-        model.base_model.visual.config._attn_implementation = TOWER_ATTENTION if varlen else "sdpa"
+        model.base_model.visual.config._attn_implementation = VISION_ATTENTION if varlen else "sdpa"
 
     def _tower_inputs(self, tower: Any, grids: Int[Tensor, "unit 3"], device: torch.device) -> dict[str, Tensor]:
         """What the tower would work out from the grids, with operations and waits for each."""

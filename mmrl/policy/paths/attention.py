@@ -17,7 +17,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from mmrl.policy.paths.forest import Forest
-from mmrl.policy.speedups.recompute import made_from
+from mmrl.policy.speedups.recompute import recomputable
 from mmrl.policy.speedups.varlen import Sequences, varlen_attention
 from mmrl.utils.devices import upload
 
@@ -89,7 +89,7 @@ class _InOneCall:
     def __call__(self, query: Queries, key: Keys, value: Keys, scale: float) -> Queries:
         if self.places is not None:
             copy = partial(_rows, self.places)
-            key, value = (made_from(copy, states.flatten(1)).view(-1, *states.shape[1:]) for states in (key, value))
+            key, value = (recomputable(copy, states.flatten(1)).view(-1, *states.shape[1:]) for states in (key, value))
         return varlen_attention(query, key, value, self.sequences, True, scale)
 
 
@@ -127,4 +127,4 @@ class _BySegment:
 
 
 def _joined(pieces: list[Tensor]) -> Tensor:
-    return pieces[0] if len(pieces) == 1 else made_from(lambda *each: torch.cat(each), *pieces)
+    return pieces[0] if len(pieces) == 1 else recomputable(lambda *each: torch.cat(each), *pieces)

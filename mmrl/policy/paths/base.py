@@ -15,7 +15,7 @@ class Group:
     """A prompt with some of its answers, unpadded and on the CPU."""
 
     prompt: Prompt
-    answers: list[Int[Tensor, "token"]]
+    completions: list[Int[Tensor, "token"]]
 
 
 class Decoder(Protocol):
@@ -27,7 +27,7 @@ class Decoder(Protocol):
 
     logits: Float[Tensor, "answer vocabulary"]
 
-    def keep(self, answers: Int[Tensor, "row"]) -> None:
+    def keep(self, completions: Int[Tensor, "row"]) -> None:
         """Go on with these answers alone, which are in order and on the CPU. At first there is a row for each."""
 
     def feed(

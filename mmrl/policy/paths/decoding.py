@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from mmrl.policy.paths.attention import Watcher
 from mmrl.policy.paths.base import Group
-from mmrl.policy.paths.kv_cache import KeyValueCache
+from mmrl.policy.paths.kv_cache import KVCache
 from mmrl.policy.paths.packing import PackedRow, fill_batches, pack, token_budget
 from mmrl.policy.similarity import SimilarityMeter
 from mmrl.policy.speedups.compiling import compiled_forward
@@ -51,7 +51,7 @@ class PackedDecoder:
         self.run_block: Callable[..., Tensor] = compiled_forward() if compiled else _call
         self.axes = len(prompts[0].positions)
         self.first_position = upload(torch.tensor([prompt.next_position for prompt in prompts]), device)
-        self.cache = KeyValueCache(lengths, group_size, max_new_tokens, device, path.varlen)
+        self.cache = KVCache(lengths, group_size, max_new_tokens, device, path.varlen)
         self.meter = SimilarityMeter(len(prompts)) if similarity else None
         batches = fill_batches(lengths, token_budget(path.budget, prompts, device))
         last = torch.cat([self._prefill(prompts, batch) for batch in batches])
@@ -61,12 +61,14 @@ class PackedDecoder:
         device = self.cache.device
         row = pack([Group(prompts[index], []) for index in batch], False, device)
         if self.meter:
-            self.meter.start(torch.where(row.vision_of >= 0, row.vision_of + batch.start, -1), row.answer_to, device)
+            self.meter.start(
+                torch.where(row.vision_of >= 0, row.vision_of + batch.start, -1), row.completion_of, device
+            )
         hidden = self.path.run_row(row, self.meter, self.cache.storing(batch))
         return hidden[upload(torch.tensor(row.forest.starts[1:]) - 1, device)]
 
-    def keep(self, answers: Int[Tensor, "row"]) -> None:
-        self.cache.keep(answers)
+    def keep(self, completions: Int[Tensor, "row"]) -> None:
+        self.cache.keep(completions)
 
     def feed(
         self, tokens: Int[Tensor, "row"], live: Bool[Tensor, "row"]

@@ -16,7 +16,7 @@ from mmrl.utils.devices import is_accelerator, upload
 Slots = Float[Tensor, "kv_head slot dim"]
 
 
-class KeyValueCache:
+class KVCache:
     """Its tensors keep their shapes and addresses from step to step, until ``keep`` is called.
 
     Answers are numbered ``prompt * group_size + answer``, and the rows of a step are some of them, in order.
@@ -58,38 +58,38 @@ class KeyValueCache:
     def _add_layer(self, like: Keys) -> None:
         heads, dim = like.shape[1:]
         prompts = (heads, len(self.lengths) * max(self.lengths), dim)
-        answers = (heads, len(self.lengths) * self.group_size * self.max_new_tokens, dim)
+        completions = (heads, len(self.lengths) * self.group_size * self.max_new_tokens, dim)
         # Slots that are read before they are written get no weight, but must not hold NaN.
         blank = like.new_zeros if is_accelerator(self.device) and not self.varlen else like.new_empty
-        self.layers.append((like.new_zeros(prompts), like.new_zeros(prompts), blank(answers), blank(answers)))
+        self.layers.append((like.new_zeros(prompts), like.new_zeros(prompts), blank(completions), blank(completions)))
 
-    def keep(self, answers: Int[Tensor, "row"]) -> None:
+    def keep(self, completions: Int[Tensor, "row"]) -> None:
         """From now on a step has a row for each of these answers, which are given on the CPU. No key is moved."""
-        self.answers = upload(answers, self.device)
-        self.prompts = self.answers // self.group_size
+        self.completions = upload(completions, self.device)
+        self.prompts = self.completions // self.group_size
         if self.varlen:
             prompts, width = len(self.lengths), max(self.lengths)
-            rows = (answers // self.group_size).bincount(minlength=prompts)
+            rows = (completions // self.group_size).bincount(minlength=prompts)
             self.shared = KeyRanges(torch.arange(prompts) * width, rows, width, self.device)
             self.own = KeyRanges(
-                answers * self.max_new_tokens, torch.ones_like(answers), self.max_new_tokens, self.device
+                completions * self.max_new_tokens, torch.ones_like(completions), self.max_new_tokens, self.device
             )
 
     def advance(self, live: Bool[Tensor, "row"]) -> list[LayerCache]:
         """Make room for one more token in each row, and give each layer its layout. Rows not live get garbage."""
-        slots = self.answers * self.max_new_tokens + self.fed
+        slots = self.completions * self.max_new_tokens + self.fed
         self.fed += 1
         reading: tuple[Split, Split] | _Grid
         if self.varlen:
             wanted = torch.zeros_like(self.prompt_lengths).index_add(0, self.prompts, live.long()) > 0
             reading = self.shared.split(self.prompt_lengths * wanted), self.own.split(self.fed * live)
         else:
-            reading = _Grid(self.answers, self.prompt_lengths, self.fed, self.group_size)
+            reading = _Grid(self.completions, self.prompt_lengths, self.fed, self.group_size)
         return [LayerCache(*layer, slots, reading) for layer in self.layers]
 
 
 class _Grid(NamedTuple):
-    answers: Int[Tensor, "row"]
+    completions: Int[Tensor, "row"]
     prompt_lengths: Int[Tensor, "prompt"]
     fed: Int[Tensor, "1"]
     group_size: int
@@ -122,7 +122,7 @@ def _by_products(
     prompt_values: Tensor,
     keys: Tensor,
     values: Tensor,
-    answers: Tensor,
+    completions: Tensor,
     prompt_lengths: Tensor,
     fed: Tensor,
     group_size: int,
@@ -135,11 +135,11 @@ def _by_products(
 
     def by_prompt(states: Float[Tensor, "kv_head row repeat width"]) -> Float[Tensor, "kv_head prompt query width"]:
         if rows < total:
-            states = states.new_zeros(heads, total, *states.shape[2:]).index_copy_(1, answers, states)
+            states = states.new_zeros(heads, total, *states.shape[2:]).index_copy_(1, completions, states)
         return states.reshape(heads, prompts, group_size * repeats, -1)
 
     def by_row(states: Tensor) -> Tensor:
-        return states[:, answers] if rows < total else states
+        return states[:, completions] if rows < total else states
 
     def unwritten(scores: Tensor, lengths: Tensor) -> Bool[Tensor, "*row key"]:
         return torch.arange(scores.shape[-1], device=scores.device) >= lengths

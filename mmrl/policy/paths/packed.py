@@ -13,8 +13,8 @@ from mmrl.policy.paths.base import Group
 from mmrl.policy.paths.decoding import PackedDecoder
 from mmrl.policy.paths.packing import PackedRow, pack
 from mmrl.policy.similarity import SimilarityMeter
-from mmrl.policy.speedups.recompute import remaking
-from mmrl.policy.vision_encoder import Tower
+from mmrl.policy.speedups.recompute import recomputing
+from mmrl.policy.vision_encoder import VisionEncoder
 from mmrl.records.prompt import Prompt
 from mmrl.utils.devices import upload
 
@@ -31,10 +31,10 @@ class SharedPrefixPath:
 
     shares_prefix = True
 
-    def __init__(self, model: Any, tower: Tower, budget: int | None, recompute: bool) -> None:
+    def __init__(self, model: Any, vision_encoder: VisionEncoder, budget: int | None, recompute: bool) -> None:
         self.model = model
         self.language_model = model.get_decoder()
-        self.tower = tower
+        self.vision_encoder = vision_encoder
         self.budget = budget
         self.recompute = recompute
         self.varlen = False
@@ -43,13 +43,13 @@ class SharedPrefixPath:
         """Choose between variable-length attention, which a CPU does not have, and SDPA."""
         if varlen != self.varlen:
             self.varlen = varlen
-            self.tower.adapter.use_varlen(self.model, varlen)
+            self.vision_encoder.adapter.use_varlen(self.model, varlen)
 
     def states(self, groups: Sequence[Group], similarity: bool) -> tuple[Tensor, Tensor | None]:
         row = pack(groups, feed_last_token=similarity, device=self.model.device)
         meter = SimilarityMeter(len(groups)) if similarity else None
         if meter:
-            meter.start(row.vision_of, row.answer_to, self.model.device)
+            meter.start(row.vision_of, row.completion_of, self.model.device)
         hidden = self.run_row(row, meter)
         return hidden[row.predictors], meter.result() if meter else None
 
@@ -67,14 +67,14 @@ class SharedPrefixPath:
         """The last hidden states of a packed row. The meter sees what ``output_hidden_states`` would list."""
         embeddings = self.model.get_input_embeddings()(row.ids)
         extra: dict[str, Any] = {}
-        if (features := self.tower(row.prompts)) is not None:
+        if (features := self.vision_encoder(row.prompts)) is not None:
             vision = row.vision_of >= 0
             places = upload(vision.nonzero()[:, 0], embeddings.device)
             embeddings = embeddings.index_copy(0, places, features[:, 0].to(embeddings.dtype))
-            extra = self.tower.adapter.language_inputs(features, vision[None])
+            extra = self.vision_encoder.adapter.language_inputs(features, vision[None])
         with ExitStack() as hooks:
             if self.recompute and torch.is_grad_enabled():
-                hooks.enter_context(remaking())
+                hooks.enter_context(recomputing())
             if meter:
                 meter.observe(embeddings)
                 for layer in self.language_model.layers[:-1]:

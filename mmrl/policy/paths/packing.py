@@ -34,34 +34,34 @@ class PackedRow:
     ids: Int[Tensor, "token"]
     positions: Int[Tensor, "axis token"]
     vision_of: Int[Tensor, "token"]
-    answer_to: Int[Tensor, "token"]
+    completion_of: Int[Tensor, "token"]
     predictors: Int[Tensor, "answer_token"]
 
 
-def answer_positions(prompt: Prompt, length: int) -> Int[Tensor, "axis token"]:
+def completion_positions(prompt: Prompt, length: int) -> Int[Tensor, "axis token"]:
     """The positions of an answer to this prompt."""
     return (prompt.next_position + torch.arange(length)).expand(len(prompt.positions), -1)
 
 
 def pack(groups: Sequence[Group], feed_last_token: bool, device: torch.device) -> PackedRow:
     """Build the row. An answer's last token predicts nothing, so it is left out unless its own state is wanted."""
-    ids, positions, vision_of, answer_to = [], [], [], []
+    ids, positions, vision_of, completion_of = [], [], [], []
     segments: list[Segment] = []
     predictors: list[int] = []
     end = 0
     for number, group in enumerate(groups):
         prompt = group.prompt
-        fed = [answer if feed_last_token else answer[:-1] for answer in group.answers]
-        lengths = [len(answer) for answer in fed]
+        fed = [completion if feed_last_token else completion[:-1] for completion in group.completions]
+        lengths = [len(completion) for completion in fed]
         segments += [Segment(len(prompt)), *(Segment(length, parent=len(segments)) for length in lengths)]
         ids += [prompt.ids, *fed]
-        positions += [prompt.positions, *(answer_positions(prompt, length) for length in lengths)]
+        positions += [prompt.positions, *(completion_positions(prompt, length) for length in lengths)]
         vision_of += [torch.where(prompt.vision_mask, number, -1), torch.full((sum(lengths),), -1)]
-        answer_to += [torch.full((len(prompt),), -1), torch.full((sum(lengths),), number)]
+        completion_of += [torch.full((len(prompt),), -1), torch.full((sum(lengths),), number)]
         end += len(prompt)
         last_of_prompt = end - 1
-        for answer, length in zip(group.answers, lengths, strict=True):
-            predictors += [last_of_prompt, *range(end, end + length)][: len(answer)]
+        for completion, length in zip(group.completions, lengths, strict=True):
+            predictors += [last_of_prompt, *range(end, end + length)][: len(completion)]
             end += length
     return PackedRow(
         prompts=[group.prompt for group in groups],
@@ -69,7 +69,7 @@ def pack(groups: Sequence[Group], feed_last_token: bool, device: torch.device) -
         ids=upload(torch.cat(ids), device),
         positions=upload(torch.cat(positions, dim=1), device),
         vision_of=torch.cat(vision_of),
-        answer_to=torch.cat(answer_to),
+        completion_of=torch.cat(completion_of),
         predictors=upload(torch.tensor(predictors, dtype=torch.long), device),
     )
 

@@ -29,10 +29,10 @@ class PlainPath:
     def states(self, groups: Sequence[Group], similarity: bool) -> tuple[Tensor, Tensor | None]:
         logits, similarities = [], []
         for group in groups:
-            for answer in group.answers:
+            for completion in group.completions:
                 meter = SimilarityMeter(1) if similarity else None
-                output = self.run(group.prompt, answer, meter, use_cache=False)
-                logits.append(output.logits[0, -len(answer) - 1 : -1])
+                output = self.run(group.prompt, completion, meter, use_cache=False)
+                logits.append(output.logits[0, -len(completion) - 1 : -1])
                 similarities += [meter.result()] if meter else []
         return torch.cat(logits), torch.cat(similarities) if similarity else None
 
@@ -45,17 +45,19 @@ class PlainPath:
         (prompt,) = prompts
         return _Decoder(self, prompt, group_size, similarity)
 
-    def run(self, prompt: Prompt, answer: Int[Tensor, "token"], meter: SimilarityMeter | None, use_cache: bool) -> Any:
+    def run(
+        self, prompt: Prompt, completion: Int[Tensor, "token"], meter: SimilarityMeter | None, use_cache: bool
+    ) -> Any:
         """The model's output for a prompt and one answer."""
         for module in (self.model, self.model.base_model):
             if getattr(module, "rope_deltas", None) is not None:
                 module.rope_deltas = None  # left by an earlier prompt, and it would shift this one's positions
-        inputs = self.adapter.model_inputs(prompt, answer)
+        inputs = self.adapter.model_inputs(prompt, completion)
         if meter:
-            vision = torch.cat([prompt.vision_mask, torch.zeros_like(answer, dtype=torch.bool)])
+            vision = torch.cat([prompt.vision_mask, torch.zeros_like(completion, dtype=torch.bool)])
             is_answer = torch.arange(len(vision)) >= len(prompt)
             meter.start(torch.where(vision, 0, -1), torch.where(is_answer, 0, -1), self.model.device)
-        output = self.call(inputs, meter is not None, use_cache=use_cache, logits_to_keep=len(answer) + 1)
+        output = self.call(inputs, meter is not None, use_cache=use_cache, logits_to_keep=len(completion) + 1)
         if meter:
             for hidden in output.hidden_states:
                 meter.observe(hidden)
@@ -81,12 +83,12 @@ class _Decoder:
         self.cache = output[self.cache_name]
         self.cache.batch_repeat_interleave(group_size)
         self.logits = output.logits[:, -1].repeat(group_size, 1)
-        self.answers = torch.arange(group_size)
+        self.completions = torch.arange(group_size)
         self.fed = 0
 
-    def keep(self, answers: Int[Tensor, "row"]) -> None:
-        self.cache.batch_select_indices(upload(torch.searchsorted(self.answers, answers), self.logits.device))
-        self.answers = answers
+    def keep(self, completions: Int[Tensor, "row"]) -> None:
+        self.cache.batch_select_indices(upload(torch.searchsorted(self.completions, completions), self.logits.device))
+        self.completions = completions
 
     def feed(
         self, tokens: Int[Tensor, "row"], live: Bool[Tensor, "row"]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mmrl.policy.paths.attention import Keys, PackedLayout, Queries
 from mmrl.policy.paths.forest import Forest, Segment
-from mmrl.policy.paths.kv_cache import KeyValueCache
+from mmrl.policy.paths.kv_cache import KVCache
 from mmrl.policy.speedups.varlen import Sequences, varlen_attention
 
 # The relative error that rounding explains.
@@ -82,16 +82,16 @@ def _window_errors(shape: tuple[int, int, int], device: torch.device, dtype: tor
 
 def _decode_error(shape: tuple[int, int, int], device: torch.device, dtype: torch.dtype) -> Tensor:
     """Three steps of three of two prompts' four answers."""
-    answers, steps, start, scale = torch.tensor([0, 1, 3]), 3, sum(_PROMPTS), shape[2] ** -0.5
-    states = _states(start + steps * len(answers), shape, dtype)
-    cache = KeyValueCache(_PROMPTS, 2, steps, device, varlen=True)
+    completions, steps, start, scale = torch.tensor([0, 1, 3]), 3, sum(_PROMPTS), shape[2] ** -0.5
+    states = _states(start + steps * len(completions), shape, dtype)
+    cache = KVCache(_PROMPTS, 2, steps, device, varlen=True)
     query, key, value = (each.to(device) for each in states)
     cache.storing(range(2))(0, query[:start], key[:start], value[:start], scale)
-    cache.keep(answers)
+    cache.keep(completions)
     outputs = []
-    for step in zip(*(each[start:].split(len(answers)) for each in (query, key, value)), strict=True):
-        (layer,) = cache.advance(torch.ones(len(answers), dtype=torch.bool, device=device))
+    for step in zip(*(each[start:].split(len(completions)) for each in (query, key, value)), strict=True):
+        (layer,) = cache.advance(torch.ones(len(completions), dtype=torch.bool, device=device))
         outputs.append(layer.attend(None, step[0], step[1], step[2], scale))
-    answer, prompt = answers.repeat(steps), torch.arange(2).repeat_interleave(torch.tensor(_PROMPTS))
-    visible = torch.cat([answer[:, None] // 2 == prompt, (answer[:, None] == answer).tril()], dim=1)
+    completion, prompt = completions.repeat(steps), torch.arange(2).repeat_interleave(torch.tensor(_PROMPTS))
+    visible = torch.cat([completion[:, None] // 2 == prompt, (completion[:, None] == completion).tril()], dim=1)
     return _error(torch.cat(outputs), _plain(visible, states[0][start:], *states[1:]))

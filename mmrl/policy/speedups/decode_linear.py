@@ -57,7 +57,7 @@ class _Packing:
 
 
 @contextmanager
-def few_rows(model: nn.Module, device: torch.device) -> Iterator[None]:
+def patched_linears(model: nn.Module, device: torch.device) -> Iterator[None]:
     """Within this, the model's linear layers are set up for decoding. It is for passes without gradient."""
     with _casting_once(model, device) if torch.is_autocast_enabled(device.type) else _on_a_cpu(model, device):
         yield

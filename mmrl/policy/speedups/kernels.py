@@ -62,7 +62,7 @@ class Kernels:
                 )
         return self._verdicts[name, dtype]
 
-    def tell(self, line: str) -> None:
+    def log_once(self, line: str) -> None:
         """Name a kernel in the log, once."""
         if line not in self._told and not is_simulated():
             self._told.add(line)

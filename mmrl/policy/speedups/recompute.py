@@ -17,12 +17,12 @@ from torch.nn.functional import silu
 Maker = Callable[[], Tensor]
 
 
-def remaking() -> AbstractContextManager[None]:
+def recomputing() -> AbstractContextManager[None]:
     """For a forward that changes no tensor in place once it has been used, since autograd cannot check that here."""
     return saved_tensors_hooks(_pack, lambda make: make())
 
 
-def made_from(work: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+def recomputable(work: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
     """``work(*inputs)``, where that is a cheap copy. Under ``remaking``, autograd keeps the inputs in its place."""
     output: Any = work(*inputs)
     if output.requires_grad:

@@ -16,7 +16,7 @@ from transformers import AttentionInterface
 from mmrl.utils.devices import upload
 
 # transformers hands a vision layer's windows over in one call only to a kernel with "flash" in its name.
-TOWER_ATTENTION = "mmrl_flash_varlen"
+VISION_ATTENTION = "mmrl_flash_varlen"
 _NO_MASK, _CAUSAL_FROM_BOTTOM_RIGHT = 0, 2
 
 
@@ -84,7 +84,7 @@ def _call(
     return output.squeeze(0), logsumexp
 
 
-def _tower_attention(
+def _vision_attention(
     module: nn.Module,
     query: Float[Tensor, "1 head patch dim"],
     key: Float[Tensor, "1 head patch dim"],
@@ -100,4 +100,4 @@ def _tower_attention(
     return varlen_attention(query, key, value, Sequences(starts, starts, longest, longest), False, scaling)[None], None
 
 
-AttentionInterface.register(TOWER_ATTENTION, _tower_attention)
+AttentionInterface.register(VISION_ATTENTION, _vision_attention)

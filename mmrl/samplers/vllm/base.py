@@ -49,7 +49,7 @@ class Reply:
     """The ids that vLLM read, and for each answer its ids and their log-probabilities."""
 
     prompt_ids: list[int]
-    answers: list[tuple[list[int], list[float]]]
+    completions: list[tuple[list[int], list[float]]]
 
 
 class VLLMBase(Sampler):
@@ -136,7 +136,7 @@ class VLLMBase(Sampler):
         for prompt, reply in zip(prompts, replies, strict=True):
             _check_reply(prompt, reply, settings)
         copies = sampling.group_size // settings["n"]
-        return _rollouts(policy, prompts, sampling, [each for reply in replies for each in reply.answers * copies])
+        return _rollouts(policy, prompts, sampling, [each for reply in replies for each in reply.completions * copies])
 
 
 def is_installed() -> bool:
@@ -174,7 +174,7 @@ def _settings(policy: Policy, sampling: Sampling) -> dict[str, Any]:
         "max_tokens": sampling.max_new_tokens,
         "min_tokens": sampling.min_new_tokens,
         "ignore_eos": True,  # the policy's end ids alone count
-        "stop_token_ids": policy.vocabulary.end_ids.tolist(),
+        "stop_token_ids": policy.vocabulary.eos_ids.tolist(),
         "logit_bias": dict.fromkeys(policy.vocabulary.banned_ids.tolist(), _LOWEST_BIAS),
         "logprobs": 0,
         "detokenize": False,
@@ -190,25 +190,25 @@ def _check_reply(prompt: Prompt, reply: Reply, settings: dict[str, Any]) -> None
         )
     whole = [
         ids
-        for ids, logp in reply.answers
+        for ids, logp in reply.completions
         if len(ids) == len(logp) > 0 and (len(ids) == settings["max_tokens"] or ids[-1] in settings["stop_token_ids"])
     ]
     if len(whole) != settings["n"]:
         raise MMRLError(f"{where}: vLLM finished {len(whole)} of {settings['n']} answers. Its log has the cause.")
-    if not all(math.isfinite(value) and value > _NO_LOGP for _, logp in reply.answers for value in logp):
+    if not all(math.isfinite(value) and value > _NO_LOGP for _, logp in reply.completions for value in logp):
         raise MMRLError("The model's logits are NaN or infinite. If it was training, lower --model.learning_rate.")
     if not all(settings["logit_bias"].keys().isdisjoint(ids) for ids in whole):
         raise MMRLError(f"{where}: vLLM sampled a token that is kept for media. Lower the temperature, {_USE_NATIVE}.")
 
 
 def _rollouts(
-    policy: Policy, prompts: Sequence[Prompt], sampling: Sampling, answers: Sequence[tuple[list[int], list[float]]]
+    policy: Policy, prompts: Sequence[Prompt], sampling: Sampling, completions: Sequence[tuple[list[int], list[float]]]
 ) -> Rollouts:
     def padded(rows: list[list[Any]], dtype: torch.dtype) -> Tensor:
         return pad_sequence([torch.tensor(row, dtype=dtype) for row in rows], batch_first=True)
 
-    ids, ends = [ids for ids, _ in answers], policy.vocabulary.end_ids.tolist()
-    logp = padded([logp for _, logp in answers], torch.float32)
+    ids, ends = [ids for ids, _ in completions], policy.vocabulary.eos_ids.tolist()
+    logp = padded([logp for _, logp in completions], torch.float32)
     return Rollouts(
         prompts=list(prompts),
         group=torch.arange(len(prompts)).repeat_interleave(sampling.group_size),

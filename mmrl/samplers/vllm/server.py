@@ -199,8 +199,8 @@ def _body(request: Request) -> dict[str, Any]:
 
 
 def _reply(reply: dict[str, Any]) -> Reply:
-    answers = [
+    completions = [
         (choice["token_ids"] or [], [each["logprob"] for each in (choice["logprobs"] or {}).get("content") or []])
         for choice in sorted(reply["choices"], key=lambda choice: choice["index"])
     ]
-    return Reply(reply["prompt_token_ids"], answers)
+    return Reply(reply["prompt_token_ids"], completions)

@@ -321,11 +321,11 @@ def _engine_input(request: Request) -> Any:
 
 
 def _reply(output: Any) -> Reply:
-    answers = [
+    completions = [
         (list(each.token_ids), [top[token].logprob for token, top in zip(each.token_ids, each.logprobs, strict=True)])
         for each in sorted(output.outputs, key=lambda each: each.index)
     ]
-    return Reply(list(output.prompt_token_ids), answers)
+    return Reply(list(output.prompt_token_ids), completions)
 
 
 @contextmanager

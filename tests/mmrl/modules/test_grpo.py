@@ -23,7 +23,7 @@ STEADY = {"optimizer": SGD, "learning_rate": 0.02}
 
 def ending_early(module):
     module.configure_model()
-    module.policy.vocabulary.end_ids = torch.arange(0, 256, 5)
+    module.policy.vocabulary.eos_ids = torch.arange(0, 256, 5)
     return module
 
 
@@ -173,7 +173,7 @@ def test_the_reference_stays_the_starting_model_even_after_a_resume(family, free
     resumed = make_module(GRPO, family, kl_coef=0.1, freeze_vision=freeze_vision)
     (rollouts,) = fit(resumed, steps=3, ckpt_path=tmp_path / "a.ckpt").rollouts
     torch.testing.assert_close(rollouts.signals["ref_logp"], make_policy(family).measure(rollouts).logp)
-    assert (resumed._references[0].tower.this_step is resumed.policy.tower.this_step) == freeze_vision
+    assert (resumed._references[0].vision_encoder.this_step is resumed.policy.vision_encoder.this_step) == freeze_vision
 
 
 @pytest.mark.parametrize(

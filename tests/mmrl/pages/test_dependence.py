@@ -5,7 +5,7 @@ import pytest
 from mmrl.datamodules import load_image, read_samples
 from PIL import Image, ImageDraw, ImageFont
 
-from mmrl.pages.explanation import completion_ids, given_answer, temporal_dependence, visual_dependence
+from mmrl.pages.explanation import completion_ids, given_completion, temporal_dependence, visual_dependence
 from mmrl.records.clip import Clip
 from mmrl.records.rollouts import Sampling
 from tests.helpers import SMOLVLM2, make_policy, prepare, sample
@@ -20,7 +20,7 @@ def policy():
 
 def on_digit_and_rest(policy, dependence, question, sentence):
     ids = completion_ids(policy.adapter, sentence.format(question.answer))
-    values = dependence(policy, given_answer(policy, *prepare(policy, [question]), ids, Sampling()))[0].tolist()
+    values = dependence(policy, given_completion(policy, *prepare(policy, [question]), ids, Sampling()))[0].tolist()
     return values.pop(ids.index(policy.adapter.tokenizer.convert_tokens_to_ids(question.answer))), values
 
 

@@ -37,7 +37,7 @@ def test_the_store_keeps_to_its_budget(tiny, monkeypatch, room_for, encoded_agai
     policy.forget_features()
     policy.measure(rollouts)
     assert len(units) == 2 + encoded_again
-    assert policy.tower.stored_bytes == room_for * one_image
+    assert policy.vision_encoder.stored_bytes == room_for * one_image
 
 
 def test_a_trained_tower_runs_again_for_the_gradient_and_in_the_next_step(tiny, monkeypatch):

@@ -23,7 +23,7 @@ def favour(policy, ids, boost):
 def ending_early(model_name, **options):
     """A policy for which one token in six or so is an end token, so that answers end at many lengths."""
     policy = make_policy(model_name, **options)
-    policy.vocabulary.end_ids = torch.arange(0, 256, 6)
+    policy.vocabulary.eos_ids = torch.arange(0, 256, 6)
     return policy
 
 
@@ -45,14 +45,14 @@ def test_an_answer_stops_at_its_first_end_token_and_keeps_it(family):
     rollouts = NativeSampler()(policy, prepare(policy, mixed_samples()), replace(SAMPLING, max_new_tokens=5))
     assert set(rollouts.truncated.tolist()) == {True, False}
     for ids, length, truncated in zip(rollouts.completion_ids, rollouts.lengths, rollouts.truncated, strict=True):
-        ends = torch.isin(ids[:length], policy.vocabulary.end_ids).tolist()
+        ends = torch.isin(ids[:length], policy.vocabulary.eos_ids).tolist()
         assert ends == [False] * (length - 1) + [not truncated]
         assert length == 5 or not truncated
 
 
 def test_every_end_token_of_the_checkpoint_counts(tiny):
     policy = make_policy(tiny())
-    assert policy.adapter.tokenizer.convert_ids_to_tokens(policy.vocabulary.end_ids) == ["<|end|>", "<|pad|>"]
+    assert policy.adapter.tokenizer.convert_ids_to_tokens(policy.vocabulary.eos_ids) == ["<|end|>", "<|pad|>"]
 
 
 def test_each_prompt_is_run_once_and_finished_answers_are_dropped(family):
@@ -82,7 +82,7 @@ def test_control_tokens_and_ids_beyond_the_tokenizer_are_never_sampled(family, t
 
 def test_min_new_tokens_holds_in_sampling_and_in_scoring(tiny):
     policy = make_policy(tiny())
-    favour(policy, policy.vocabulary.end_ids, 50)
+    favour(policy, policy.vocabulary.eos_ids, 50)
     rollouts = NativeSampler()(policy, prepare(policy, mixed_samples()), replace(SAMPLING, min_new_tokens=4))
     assert set(rollouts.lengths.tolist()) == {5}
     torch.testing.assert_close(policy.measure(rollouts).logp, rollouts.sampler_logp, atol=1e-4, rtol=0)

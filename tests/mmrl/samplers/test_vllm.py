@@ -284,7 +284,7 @@ def test_a_faulty_reply_is_refused(reply, message):
 
 def test_answers_become_rollouts(tiny):
     policy = make_policy(tiny())
-    end, (a, b) = int(policy.vocabulary.end_ids[0]), policy.adapter.tokenizer.encode("ab")
+    end, (a, b) = int(policy.vocabulary.eos_ids[0]), policy.adapter.tokenizer.encode("ab")
     answers = [([a, b, a], [-1, -2, -3]), ([end], [-4]), ([b, b, end], [-5, -6, -7]), ([a, end], [-8, -9])]
     rollouts = _rollouts(policy, [bare_prompt()] * 2, Sampling(2, 1.0, 3, 0), answers)
     assert rollouts.group.tolist() == [0, 0, 1, 1]

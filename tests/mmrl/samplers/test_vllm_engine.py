@@ -151,7 +151,7 @@ def test_changed_weights_change_the_answers(machine, make_sampler, kind):
 
 def test_lengths_ends_banned_tokens_and_seeds(machine, make_sampler):
     sampler, policy = make_sampler("qwen2_5_vl"), load(machine, "qwen2_5_vl")
-    sampling, ends = Sampling(16, 2.0, 40, 5), policy.vocabulary.end_ids
+    sampling, ends = Sampling(16, 2.0, 40, 5), policy.vocabulary.eos_ids
     first, again, other = (answer(sampler, policy, replace(sampling, seed=s), SAMPLES[:2]) for s in (0, 0, 1))
     ids, mask, lengths = first.completion_ids, first.completion_mask, first.lengths
     assert 5 < lengths.min() < lengths.max() == 40
@@ -305,7 +305,9 @@ def test_vllm_loads_an_export_and_prepares_an_image_as_the_trainer_does(machine,
         sampler.close()
     reply = shared._reply(output)
     assert reply.prompt_ids == prompt.ids.tolist()
-    assert reply.answers[0][1][0] == pytest.approx(float(native.sampler_logp[0, 0]), abs=SMALL_GAP[machine.precision])
+    assert reply.completions[0][1][0] == pytest.approx(
+        float(native.sampler_logp[0, 0]), abs=SMALL_GAP[machine.precision]
+    )
 
 
 @pytest.mark.pretrained

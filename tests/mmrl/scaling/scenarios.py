@@ -223,7 +223,7 @@ def run(name, model_of, folder, accelerator="cpu"):
 
     def load_with_many_end_tokens():  # so that answers differ in length
         load()
-        module.policy.vocabulary.end_ids = torch.arange(0, 256, 5, device=module.policy.device)
+        module.policy.vocabulary.eos_ids = torch.arange(0, 256, 5, device=module.policy.device)
 
     module.configure_model = load_with_many_end_tokens
     sizes = {"batch_size": GLOBAL_BATCH // count, "val_batch_size": 2, "shuffle": False, "num_workers": 0}

@@ -19,23 +19,23 @@ RECIPES = {
 }
 
 
-def like_geometry3k(seed, ranks, prompts, answers, untied=1):
+def like_geometry3k(seed, ranks, prompts, completions, untied=1):
     """Prompts of about 400 tokens. Answers have as many on average, with a long tail, and some problems take more."""
     stream, rows, groups = random.Random(seed), itertools.count(), []
     for rank in [rank for rank in range(ranks) for _ in range(prompts) if stream.random() < untied]:
         usual = stream.gauss(math.log(330), 0.4)
-        lengths = {next(rows): min(2048, math.ceil(stream.lognormvariate(usual, 0.45))) for _ in range(answers)}
+        lengths = {next(rows): min(2048, math.ceil(stream.lognormvariate(usual, 0.45))) for _ in range(completions)}
         groups.append(Work(rank, int(400 * stream.lognormvariate(0, 0.15)), lengths))
     return groups
 
 
 def tokens(plan, groups):
     """For each rank, those of each micro-batch. A prompt counts in every one that has any of its answers."""
-    group_of = {row: number for number, group in enumerate(groups) for row in group.answers}
+    group_of = {row: number for number, group in enumerate(groups) for row in group.completions}
 
     def cost(rows):
         prompts = sum(groups[number].shared for number in {group_of[row] for row in rows})
-        return prompts + sum(groups[group_of[row]].answers[row] for row in rows)
+        return prompts + sum(groups[group_of[row]].completions[row] for row in rows)
 
     return [[cost(rows) for rows in own] for own in plan]
 
@@ -56,7 +56,7 @@ def test_the_busiest_rank_has_at_most_1_08_times_the_mean_tokens(recipe):
 
 def test_most_answers_stay_with_their_pixels():
     groups = like_geometry3k(0, *RECIPES["geometry3k"])
-    holder = {row: group.holder for group in groups for row in group.answers}
+    holder = {row: group.holder for group in groups for row in group.completions}
     stay = [holder[row] == rank for rank, own in enumerate(balance(groups, 8, BUDGET)) for rows in own for row in rows]
     assert sum(stay) > 0.75 * len(stay)
 
@@ -68,7 +68,7 @@ def test_each_answer_runs_once_and_within_the_budget(ranks, prompts, untied, bud
         groups = like_geometry3k(seed, ranks, prompts, 4, untied)
         plan = balance(groups, ranks, budget)
         batches = [rows for own in plan for rows in own]
-        assert sorted(row for rows in batches for row in rows) == [row for group in groups for row in group.answers]
+        assert sorted(row for rows in batches for row in rows) == [row for group in groups for row in group.completions]
         assert [len(own) for own in plan] == [len(plan[0])] * ranks
         sizes = [size for own in tokens(plan, groups) for size in own]
         assert all(size <= budget or len(rows) == 1 for size, rows in zip(sizes, batches, strict=True))

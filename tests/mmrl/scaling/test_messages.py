@@ -72,7 +72,7 @@ def test_a_rank_of_geometry3k_sends_a_quarter_of_its_padded_rollouts_at_most():
     for group in groups:
         ids = torch.randint(1000, (group.shared,))
         prompts.append(replace(bare_prompt(), ids=ids, vision_mask=ids > 200, positions=ids.repeat(3, 1)))
-    rollouts = measured(random_answers(prompts, [list(group.answers.values()) for group in groups]))
+    rollouts = measured(random_answers(prompts, [list(group.completions.values()) for group in groups]))
     rollouts.texts = [f"{row:>{3 * length}}" for row, length in enumerate(rollouts.lengths.tolist())]
     size = len(encode(Unpadded(rollouts)))
     assert size < 30 * rollouts.lengths.sum()

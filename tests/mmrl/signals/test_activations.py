@@ -130,7 +130,7 @@ def test_hidden_state_signals_equal_those_from_the_models_own_states(tiny, kind,
     for row, prompt, answer in answers_of(rollouts):
         output = oracle.forward(oracle.inputs(prompt.sample), answer)
         logits = (output.logits[0, -len(answer) - 1 : -1] / 0.7).index_fill(1, policy.vocabulary.banned_ids, -math.inf)
-        logits[:2, policy.vocabulary.end_ids] = -math.inf
+        logits[:2, policy.vocabulary.eos_ids] = -math.inf
         hidden[row] = output.hidden_states[-1][0, -len(answer) - 1 : -1]
         errors[row] = torch.nn.functional.one_hot(answer, logits.shape[1]) - logits.softmax(dim=1)
         vectors[row] = errors[row].gather(1, answer[:, None]) * hidden[row]

@@ -101,7 +101,7 @@ def test_the_towers_output_is_reused_where_the_view_allows_and_altered_frames_ar
     policy.model.model.connector.register_forward_hook(lambda _, __, output: seen.append(len(output)))
     signals_of(policy, [need], video_samples()[:1])
     assert sum(seen) == 4 + runs
-    assert len(policy.tower.this_step) == len(policy.tower.stored) == 4
+    assert len(policy.vision_encoder.this_step) == len(policy.vision_encoder.stored) == 4
 
 
 def test_two_settings_of_one_signal_are_refused_and_a_name_takes_the_one_given():

@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mmrl.policy.speedups import decode_linear as module
-from mmrl.policy.speedups.decode_linear import few_rows
+from mmrl.policy.speedups.decode_linear import patched_linears
 from mmrl.records.rollouts import Sampling
 from mmrl.samplers import NativeSampler
 from tests.helpers import make_policy, mixed_samples, prepare
@@ -37,7 +37,7 @@ def test_every_way_to_multiply_gives_the_layers_output(width, bias, in_slices, m
     layer = nn.Linear(24, width, bias)
     for rows in (0, 1, 2, 12, 13, 48, 49):
         inputs = torch.randn(rows, 1, 24)
-        with few_rows(layer, CPU):
+        with patched_linears(layer, CPU):
             found = layer(inputs)
         assert "forward" not in vars(layer)
         torch.testing.assert_close(found, layer(inputs))
@@ -51,7 +51,7 @@ def test_a_trained_weight_is_packed_once_for_each_lasting_number_of_rows(trained
     layer = nn.Linear(24, 20, bias).requires_grad_(trained)
     inputs = [torch.randn(rows, 1, 24) for rows in [8] * 12 + [7] * 3 + [5] * 12 + [1] * 12]
     for _ in range(2):
-        with few_rows(layer, CPU), Operations() as seen:
+        with patched_linears(layer, CPU), Operations() as seen:
             found = [layer(each) for each in inputs]
         assert seen.counts["_mkl_reorder_linear_weight"] == 2 * trained
         torch.testing.assert_close(found, [layer(each) for each in inputs])
@@ -72,6 +72,6 @@ def test_mixed_precision_casts_a_trained_weight_once_and_keeps_no_stale_copy(tin
     with torch.autocast("cpu", cache_enabled=False):  # as Lightning sets it
         short, long = counts_by_length(policy)
         assert short["casts"] == long["casts"] > 0
-        with torch.no_grad(), few_rows(policy.model, CPU):
+        with torch.no_grad(), patched_linears(policy.model, CPU):
             head.weight.zero_()
             assert not head(torch.ones(1, head.in_features)).any()

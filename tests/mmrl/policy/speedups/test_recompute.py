@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from mmrl import LoRA
 from mmrl.policy.paths import packed as shared
-from mmrl.policy.speedups.recompute import made_from, remaking
+from mmrl.policy.speedups.recompute import recomputable, recomputing
 from tests.helpers import flat, make_policy, mixed_samples, prepare, random_answers
 
 
@@ -47,8 +47,8 @@ def test_the_gradient_is_the_same_from_less_memory(family, options, mixed, at_mo
     policy = make_policy(family, **options)
     rollouts = random_answers(prepare(policy, mixed_samples()), [[5, 1, 9], [3, 7], [1, 1], [4, 2, 6]])
     held, gradients = [], []
-    for context in (remaking, nullcontext):
-        monkeypatch.setattr(shared, "remaking", context)
+    for context in (recomputing, nullcontext):
+        monkeypatch.setattr(shared, "recomputing", context)
         with Allocations() as memory, torch.autocast("cpu", enabled=mixed, cache_enabled=False):
             states, _ = policy.states(rollouts)
         held.append(memory.held())
@@ -86,22 +86,22 @@ def test_a_pass_that_is_dropped_frees_its_memory_at_once(tiny, checkpointing):
         lambda x: (x * x[0]).half().float(),
         lambda x: x * torch.arange(4.0),
         lambda x: x * 3,
-        lambda x: made_from(torch.clone, x).add_(1),
-        lambda x: made_from(lambda *each: torch.cat(each), x, x[:1])[2:],
+        lambda x: recomputable(torch.clone, x).add_(1),
+        lambda x: recomputable(lambda *each: torch.cat(each), x, x[:1])[2:],
     ],
 )
 def test_views_casts_and_changes_in_place_keep_their_gradient(middle):
     x = torch.randn(3, 4, generator=torch.Generator().manual_seed(0), requires_grad=True)
     (expected,) = torch.autograd.grad(middle(x).sin().sum(), x)
-    with remaking():
+    with recomputing():
         loss = middle(x).sin().sum()
     assert torch.equal(torch.autograd.grad(loss, x)[0], expected)
 
 
 def test_a_copy_that_was_filled_in_place_is_dropped_too():
     x = torch.arange(12.0).view(3, 4).requires_grad_()
-    with remaking():
-        padded = made_from(lambda rows: pad_sequence([rows, rows[:1]]), x)
+    with recomputing():
+        padded = recomputable(lambda rows: pad_sequence([rows, rows[:1]]), x)
         storage, sines = StorageWeakRef(padded.untyped_storage()), padded.sin()
     del padded
     assert storage.expired()

@@ -9,8 +9,9 @@ from torch._dynamo.testing import CompileCounter
 from mmrl.policy.policy import SIMILARITY
 from mmrl.policy.speedups.compiling import any_size
 from mmrl.records.rollouts import Sampling
-from mmrl.samplers import NativeSampler, native, wave
-from mmrl.samplers.wave import Wave
+from mmrl.samplers import NativeSampler, native
+from mmrl.samplers import decode_batch as decode_batch
+from mmrl.samplers.decode_batch import DecodeBatch
 from tests.helpers import make_policy, mixed_samples, prepare
 
 SAMPLING = Sampling(group_size=10, temperature=0.8, max_new_tokens=70, seed=1)
@@ -18,7 +19,7 @@ SAMPLING = Sampling(group_size=10, temperature=0.8, max_new_tokens=70, seed=1)
 
 def ending_early(model_name):
     policy = make_policy(model_name)
-    policy.vocabulary.end_ids = torch.arange(0, 256, 20)
+    policy.vocabulary.eos_ids = torch.arange(0, 256, 20)
     return policy
 
 
@@ -27,10 +28,10 @@ def ending_early(model_name):
 def test_a_step_is_one_graph_that_is_not_compiled_again_as_answers_finish(tiny, similarity, monkeypatch):
     policy = ending_early(tiny("smolvlm" if similarity else "qwen2_5_vl"))
     arguments = (policy, prepare(policy, mixed_samples()), SAMPLING, NativeSampler()._choose, similarity)
-    expected = Wave(*arguments).run()
-    monkeypatch.setattr(wave, "is_accelerator", lambda device: True)
+    expected = DecodeBatch(*arguments).run()
+    monkeypatch.setattr(decode_batch, "is_accelerator", lambda device: True)
     torch.compiler.reset()
-    traced, counter, rows = Wave(*arguments), CompileCounter(), []
+    traced, counter, rows = DecodeBatch(*arguments), CompileCounter(), []
     step = torch.compile(traced.step, backend=counter, fullgraph=True, dynamic=True)
     monkeypatch.setattr(traced, "_stepper", lambda: rows.append(len(traced.rows)) or step)
     with any_size():
@@ -44,17 +45,17 @@ def test_a_step_is_one_graph_that_is_not_compiled_again_as_answers_finish(tiny, 
 
 def test_the_plain_path_too_can_carry_finished_rows(tiny, monkeypatch):
     policy = make_policy(tiny(), share_prefix=False)
-    policy.vocabulary.end_ids = torch.arange(0, 256, 20)
+    policy.vocabulary.eos_ids = torch.arange(0, 256, 20)
     arguments = (policy, prepare(policy, mixed_samples()[:1]), replace(SAMPLING, max_new_tokens=40), [SIMILARITY])
     expected = NativeSampler()(*arguments)
-    monkeypatch.setattr(wave, "is_accelerator", lambda device: True)
+    monkeypatch.setattr(decode_batch, "is_accelerator", lambda device: True)
     found = NativeSampler()(*arguments)
     assert found.texts == expected.texts
     torch.testing.assert_close(found.signals, expected.signals, atol=1e-5, rtol=1e-5)
 
 
-@pytest.mark.parametrize(("prompts_that_fit", "waves"), [(0, [1, 1, 1, 1]), (3, [2, 2]), (4, [4])])
-def test_waves_are_sized_from_free_memory(tiny, prompts_that_fit, waves, monkeypatch):
+@pytest.mark.parametrize(("prompts_that_fit", "sizes"), [(0, [1, 1, 1, 1]), (3, [2, 2]), (4, [4])])
+def test_decode_batches_are_sized_from_free_memory(tiny, prompts_that_fit, sizes, monkeypatch):
     policy = make_policy(tiny())
     prompts, seen, decoder = prepare(policy, mixed_samples()), [], policy.decoder
     monkeypatch.setattr(policy, "decoder", lambda *args: seen.append(decoder(*args)) or seen[-1])
@@ -62,11 +63,12 @@ def test_waves_are_sized_from_free_memory(tiny, prompts_that_fit, waves, monkeyp
     NativeSampler()(policy, prompts, sampling)
     whole = seen.pop()
     size = (
-        sum(each.nbytes for layer in whole.cache.layers for each in layer) + whole.logits.numel() * wave.BYTES_PER_LOGIT
+        sum(each.nbytes for layer in whole.cache.layers for each in layer)
+        + whole.logits.numel() * decode_batch.BYTES_PER_LOGIT
     )
     monkeypatch.setattr(native, "free_memory", lambda device: int((prompts_that_fit + 0.1) * size / 4 / 0.7))
     NativeSampler()(policy, prompts, sampling)
-    assert [len(each.cache.lengths) for each in seen] == waves
+    assert [len(each.cache.lengths) for each in seen] == sizes
 
 
 def test_a_draw_is_the_inverse_of_the_cumulative_distribution_across_blocks():

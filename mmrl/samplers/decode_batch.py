@@ -25,7 +25,7 @@ BYTES_PER_LOGIT = 48
 Choice = Callable[[Float[Tensor, "row vocabulary"], Float[Tensor, "row"]], Int[Tensor, "row"]]
 
 
-class Wave:
+class DecodeBatch:
     """All its state is on the device, and ``step`` changes it in place. So a step can be traced, and replayed.
 
     Args:
@@ -58,8 +58,8 @@ class Wave:
         kinds = {"ids": torch.long, "mask": torch.bool, LOGP: torch.float32, ENTROPY: torch.float32}
         kinds |= {SIMILARITY: torch.float32} if similarity else {}
         self.found = {name: torch.zeros_like(self.draws, dtype=dtype) for name, dtype in kinds.items()}
-        self.answers = torch.arange(len(draws))  # of each row, on the CPU
-        self.rows = upload(self.answers, self.device)
+        self.completions = torch.arange(len(draws))  # of each row, on the CPU
+        self.rows = upload(self.completions, self.device)
         self.position = self.rows.new_zeros(1)
         self.tokens = torch.zeros_like(self.rows)
         self.going = torch.ones_like(self.rows, dtype=torch.bool)
@@ -93,7 +93,7 @@ class Wave:
         self._extend(logits)
 
     def _stepper(self) -> Callable[[], None]:
-        scratch = len(self.answers) * self.width * BYTES_PER_LOGIT + 2**30
+        scratch = len(self.completions) * self.width * BYTES_PER_LOGIT + 2**30
         return Replayed(self.step, self.device, scratch) if self.replayed else self.step
 
     def _feed(self) -> Float[Tensor, "row vocabulary"]:
@@ -111,7 +111,7 @@ class Wave:
         self.found["mask"][here] = self.going
         self.found[LOGP][here] = logp.gather(1, tokens[:, None])[:, 0].where(self.going, 0)
         self.found[ENTROPY][here] = entropy(logp).where(self.going, 0)
-        going = self.going & (tokens[:, None] != self.vocabulary.end_ids).all(dim=1)
+        going = self.going & (tokens[:, None] != self.vocabulary.eos_ids).all(dim=1)
         self.feeding.copy_(self.going if self.similarity else going)
         self.going.copy_(going)
 
@@ -123,8 +123,8 @@ class Wave:
         if count >= len(feeding):
             return False
         kept = (~feeding).int().argsort(stable=True)[:count].sort().values
-        self.answers, kept = self.answers[kept], upload(kept, self.device)
+        self.completions, kept = self.completions[kept], upload(kept, self.device)
         self.rows, self.tokens = self.rows[kept], self.tokens[kept]
         self.going, self.feeding = self.going[kept], self.feeding[kept]
-        self.decoder.keep(self.answers)
+        self.decoder.keep(self.completions)
         return True
