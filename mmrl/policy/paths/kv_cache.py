@@ -2,7 +2,7 @@
 
 from __future__ import annotations  # or the shapes of inner functions would be built at each call
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -111,7 +111,7 @@ class LayerCache(NamedTuple):
         grouped = query.unflatten(1, (key.shape[1], -1))
         shared, own = (self.prompt_keys, self.prompt_values), (self.keys, self.values)
         if isinstance(self.reading, _Grid):
-            attend = _as_an_operator if torch.compiler.is_compiling() else _by_products
+            attend: Callable[..., Tensor] = _as_an_operator if torch.compiler.is_compiling() else _by_products
             return attend(grouped, *shared, *own, *self.reading, scale).flatten(1, 2)
         return attend_in_splits(grouped, [(*shared, self.reading[0]), (*own, self.reading[1])], scale).flatten(1, 2)
 
