@@ -1,32 +1,27 @@
-"""Files that mmrl makes once and keeps."""
+"""The on-disk cache of converted data files and downloads."""
 
 import os
-import uuid
 from collections.abc import Callable
 from hashlib import blake2b
 from pathlib import Path
 
 from mmrl.utils.errors import ConfigError, brief
+from mmrl.utils.files import atomic_write
 from mmrl.utils.formats import FORMAT_VERSION
 
 
 def cached(name: str, write: Callable[[Path], object]) -> Path:
     """The file of this name in the cache, written first if it is not there.
 
-    It appears whole or not at all, so ranks and workers may ask for it at the same time.
+    The write is atomic, so ranks and workers may ask for it at the same time.
     """
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "mmrl")
     path = Path(os.environ.get("MMRL_CACHE") or default, f"v{FORMAT_VERSION}", name).expanduser().absolute()
     if os.path.isfile(path):
         return path
-    draft = path.with_name(f".{uuid.uuid4().hex}{path.suffix}")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            write(draft)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        with atomic_write(path) as temporary:
+            write(temporary)
     except OSError as error:
         raise ConfigError(
             f"Cannot write to the cache at {path.parent} ({brief(error)}). Set MMRL_CACHE to a folder with room."
@@ -35,7 +30,7 @@ def cached(name: str, write: Callable[[Path], object]) -> Path:
 
 
 def converted(path: Path, kind: str, write: Callable[[Path], object]) -> Path:
-    """Another form of a data file. It is made anew when the file changes, and the older one is then deleted."""
+    """A converted copy of a data file. It is rebuilt when the file changes, and the older one is then deleted."""
     status = path.stat()
     name = digest(path.resolve(), kind)
     copy = cached(f"converted/{name}/{digest(status.st_size, status.st_mtime_ns, status.st_ctime_ns)}", write)

@@ -16,12 +16,12 @@ from mmrl.utils.errors import require
 from .cache import cached
 
 SPLITS = {"train": range(0, 1397), "val": range(1397, 1497), "test": range(1497, 1797)}
-_CLIPS = {"train": 600, "val": 100, "test": 300}
+_VIDEO_COUNTS = {"train": 600, "val": 100, "test": 300}
 _SIDE = 256
 
 
 class Digits:
-    """One split, as records that ask which digit a picture shows."""
+    """One split, as records that ask which digit an image shows."""
 
     def __init__(self, split: str) -> None:
         with needed("scikit-learn", "Reading the built-in digits"):
@@ -37,7 +37,7 @@ class Digits:
     def origin(self, index: int) -> str:
         return f"the built-in {self.split} digits, record {index + 1}"
 
-    def picture(self, index: int) -> Image.Image:
+    def image(self, index: int) -> Image.Image:
         """A scan, enlarged and in dark ink on white."""
         grey = np.rint(255 - self.scans[index].reshape(8, 8) * 255 / 16).astype(np.uint8)
         return Image.fromarray(grey).resize((_SIDE, _SIDE), Image.Resampling.BICUBIC)
@@ -46,31 +46,31 @@ class Digits:
         return {
             "id": f"digit-{SPLITS[self.split][index]}",
             "problem": "Which digit is this?",
-            "image": self.picture(index),
+            "image": self.image(index),
             "answer": str(self.labels[index]),
         }
 
 
 class DigitOrder:
-    """One split, as clips of three different digits. The answer depends on the order of their frames."""
+    """One split, as videos of three different digits. The answer depends on the order of their frames."""
 
     def __init__(self, split: str) -> None:
         self.digits = Digits(split)
         stream = np.random.RandomState(SPLITS[split].start)  # whose numbers no NumPy release changes
         scans = [np.flatnonzero(self.digits.labels == digit) for digit in range(10)]
-        self.clips = []
-        for last in stream.permutation(_CLIPS[split]) % 10:
+        self.videos = []
+        for last in stream.permutation(_VIDEO_COUNTS[split]) % 10:
             earlier = stream.choice(np.delete(np.arange(10), last), 2, replace=False)
-            self.clips.append([int(stream.choice(scans[digit])) for digit in (*earlier, last)])
+            self.videos.append([int(stream.choice(scans[digit])) for digit in (*earlier, last)])
 
     def __len__(self) -> int:
-        return len(self.clips)
+        return len(self.videos)
 
     def origin(self, index: int) -> str:
-        return f"the built-in {self.digits.split} clips, record {index + 1}"
+        return f"the built-in {self.digits.split} videos, record {index + 1}"
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        split, scans = self.digits.split, self.clips[index]
+        split, scans = self.digits.split, self.videos[index]
         name = "-".join(str(SPLITS[split][scan]) for scan in scans)
         return {
             "id": f"order-{split}-{index + 1}",
@@ -80,12 +80,12 @@ class DigitOrder:
         }
 
     def _write(self, path: Path, scans: list[int]) -> None:
-        with needed("av", "Writing the built-in clips"):
+        with needed("av", "Writing the built-in videos"):
             import av
 
         with av.open(str(path), "w") as file:
             stream = file.add_stream("libx264", rate=1, options={"preset": "ultrafast", "qp": "12", "threads": "1"})
             stream.width = stream.height = _SIDE
             for scan in scans:
-                file.mux(stream.encode(av.VideoFrame.from_ndarray(np.asarray(self.digits.picture(scan)), "gray")))
+                file.mux(stream.encode(av.VideoFrame.from_ndarray(np.asarray(self.digits.image(scan)), "gray")))
             file.mux(stream.encode())

@@ -11,18 +11,18 @@ from mmrl.records.sample import Sample
 from mmrl.utils.errors import ConfigError, RecordError, require
 
 from .layouts.fields import Columns
-from .layouts.templates import Wording
+from .layouts.templates import PromptFormatter
 from .loader import PromptLoader
 from .media.load_video import ClipReader
 from .mixing import open_split
-from .prompts import PromptDataset, refuse_clips
-from .samples import spread
+from .prompts import PromptDataset, reject_videos
+from .samples import evenly_spaced
 
 Source = list[dict[str, Any] | str] | str
 
-# Records checked before the model loads, and the time that may take. The rest are checked as they are met.
-_CHECKED_AHEAD, _SECONDS_AHEAD = 20_000, 3.0
-_WAYS_ON = "`mmrl check` lists every bad record, and --data.on_bad_record skip leaves them out."
+# Records checked before the model loads, and the time that may take. The rest are checked when they are loaded.
+_STARTUP_RECORDS, _STARTUP_SECONDS = 20_000, 3.0
+_BAD_RECORD_HINT = "`mmrl check` lists every bad record, and --data.on_bad_record skip leaves them out."
 _SPLITS = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 
 
@@ -40,7 +40,7 @@ class ImageDataModule(LightningDataModule):
         predict: The records for ``mmrl predict``. Default: test, or else val.
         media_root: Where relative media paths start. Default: the data file's folder.
         columns: Your own column for each role that has one, such as {prompt: query, answer: label}.
-        encoding: That of a text file that has no byte-order mark and is not in UTF-8.
+        encoding: The encoding of a text file that has no byte-order mark and is not in UTF-8.
         fetch_urls: Download media that are given as URLs. Otherwise such a record is bad.
         batch_size: Prompts in one rollout, on each rank.
         val_batch_size: Prompts in one batch of the other splits. Default: batch_size.
@@ -80,11 +80,11 @@ class ImageDataModule(LightningDataModule):
         self.val_batch_size = batch_size if val_batch_size is None else val_batch_size
         require(min(self.batch_size, self.val_batch_size) >= 1, "batch_size and val_batch_size must be at least 1.")
         require(num_workers >= 0, f"num_workers must not be negative, got {num_workers}.")
-        self.wording = Wording(system_prompt, prompt_template)
+        self.formatter = PromptFormatter(system_prompt, prompt_template)
         self.shuffle = shuffle
         self.num_workers = num_workers
         require(on_bad_record in ("stop", "skip"), f"on_bad_record must be stop or skip, got {on_bad_record!r}.")
-        self.skip_faults = on_bad_record == "skip"
+        self.skip_bad = on_bad_record == "skip"
         self.clip_reader: ClipReader | None = None
         self.samples: dict[str, Sequence[Sample]] = {}
         self._loaders: WeakSet[PromptLoader] = WeakSet()
@@ -95,34 +95,34 @@ class ImageDataModule(LightningDataModule):
         for split in _SPLITS[stage]:
             if self.sources[split] is not None and split not in self.samples:
                 samples = self._read(split)
-                self._check_ahead(samples)
+                self._check_records(samples)
                 self.samples[split] = samples
 
     def _read(self, split: str) -> Sequence[Sample]:
         options = {"columns": self.columns, "encoding": self.encoding, "fetch_urls": self.fetch_urls}
         return open_split(self.sources[split], split, media_root=self.media_root, **options)
 
-    def _check_ahead(self, samples: Sequence[Sample]) -> None:
-        # In rounds that each span the dataset, so that wherever the time runs out, no part of it has been passed over.
-        places = spread(len(samples), _CHECKED_AHEAD)
-        stride = 1 + len(places) // 1000
-        deadline, faults = time.monotonic() + _SECONDS_AHEAD, []
-        for count, index in enumerate(index for first in range(stride) for index in places[first::stride]):
+    def _check_records(self, samples: Sequence[Sample]) -> None:
+        # In rounds that each span the dataset, so that all of it is covered whenever the time runs out.
+        indices = evenly_spaced(len(samples), _STARTUP_RECORDS)
+        stride = 1 + len(indices) // 1000
+        deadline, errors = time.monotonic() + _STARTUP_SECONDS, []
+        for count, index in enumerate(index for first in range(stride) for index in indices[first::stride]):
             try:
                 sample = samples[index]  # reading a record checks it, and that its files exist
                 if self.clip_reader is None:
-                    refuse_clips(sample)
+                    reject_videos(sample)
             except RecordError as error:
-                if not self.skip_faults:
-                    raise RecordError(f"{error} {_WAYS_ON}") from None
-                faults.append(error)
+                if not self.skip_bad:
+                    raise RecordError(f"{error} {_BAD_RECORD_HINT}") from None
+                errors.append(error)
             if count >= 100 and time.monotonic() > deadline:
                 break
-        if len(faults) == len(samples) or len(faults) > max(99, count):
-            raise RecordError(f"Every record that was tried is bad, so there is none to go on with. {faults[0]}")
+        if len(errors) == len(samples) or len(errors) > max(99, count):
+            raise RecordError(f"Every record that was tried is bad, so there is none to use. {errors[0]}")
 
     def _dataset(self, samples: Sequence[Sample], preparer: Any) -> PromptDataset:
-        return PromptDataset(samples, self.wording, preparer, self.skip_faults, self.clip_reader, self.fetch_urls)
+        return PromptDataset(samples, self.formatter, preparer, self.skip_bad, self.clip_reader, self.fetch_urls)
 
     def train_dataloader(self) -> PromptLoader:
         return self._loader("train")

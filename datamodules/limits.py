@@ -1,4 +1,4 @@
-"""Bounds on one record, far above real use. Past them the refusal is quick. Those on clips are in ``decoding``."""
+"""Limits on one record, far above real use. Those on videos are with the video decoder."""
 
 MAX_RECORD_BYTES = 2**26
 MAX_NESTING = 64

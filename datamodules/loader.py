@@ -1,4 +1,4 @@
-"""Deals records out to ranks, in an order that depends on the seed and the epoch alone."""
+"""A resumable, distributed data loader, whose order depends on the seed and the epoch alone."""
 
 import math
 from collections.abc import Iterator
@@ -15,13 +15,13 @@ from mmrl.utils.seeds import derive_seed, generator
 from .prompts import PromptDataset
 
 # Records, spread over the dataset, by which a resumed run knows that it has the same one.
-_PROBES = 64
+_CHECKSUM_RECORDS = 64
 
 
 class PromptLoader:
     """A rank's batches. Rank r gets the r-th slice of each global batch, so the rank count changes no update.
 
-    Training drops the last, short batch, and goes on from the batch that the trainer has reached. Evaluation gives
+    Training drops the last, incomplete batch, and resumes from the batch that the trainer has reached. Evaluation gives
     each record to one rank, and every rank the same number of batches, even if some are empty.
 
     Args:
@@ -54,7 +54,7 @@ class PromptLoader:
             collate_fn=dataset.collate,
             num_workers=num_workers,
             persistent_workers=num_workers > 0,
-            generator=torch.Generator(),  # or starting an epoch would move the global random stream
+            generator=torch.Generator(),  # or starting an epoch would move the global RNG
         )
 
     def __len__(self) -> int:
@@ -74,7 +74,7 @@ class PromptLoader:
         yield from self._loader
 
     def close(self) -> None:
-        """End the workers. Iterating again starts new ones."""
+        """Shut down the workers. Iterating again starts new ones."""
         # Left to the garbage collector, idle workers and their decoders live on, and then take 5 s each to end.
         # DataLoader has no public way to end persistent workers.
         workers: Any = self._loader._iterator
@@ -83,8 +83,8 @@ class PromptLoader:
             workers._shutdown_workers()
 
     def state_dict(self) -> dict[str, Any]:
-        """What fixes the meaning of the trainer's position."""
-        probes = range(0, len(self.dataset), max(1, len(self.dataset) // _PROBES))
+        """What must stay the same for a run to resume. The keys are stored in checkpoints."""
+        probes = range(0, len(self.dataset), max(1, len(self.dataset) // _CHECKSUM_RECORDS))
         return {
             "the number of records": len(self.dataset),
             "the prompts in a batch, over all ranks": self.global_size,

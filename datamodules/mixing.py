@@ -9,11 +9,11 @@ from typing import Any
 from mmrl.records.sample import Sample
 from mmrl.utils.errors import require, suggestion
 
-from .layouts.templates import Wording
+from .layouts.templates import PromptFormatter
 from .samples import LazySamples, read_samples
 
 _KEYS = ("path", "weight", "media_root", "columns", "encoding", "system_prompt", "prompt_template")
-_LONGEST_EPOCH = 100_000_000
+_MAX_EPOCH_RECORDS = 100_000_000
 
 
 class Mixture(LazySamples):
@@ -23,23 +23,25 @@ class Mixture(LazySamples):
     every record, so none is left out, and the datasets that run short are repeated.
     """
 
-    def __init__(self, parts: list[Sequence[Sample]], weights: list[float] | None, wordings: list[Wording]) -> None:
-        self.parts, self.wordings = parts, wordings
+    def __init__(
+        self, parts: list[Sequence[Sample]], weights: list[float] | None, formatters: list[PromptFormatter]
+    ) -> None:
+        self.parts, self.formatters = parts, formatters
         self.counts = [len(part) for part in parts]
         if weights:
             scale = max(count / weight for count, weight in zip(self.counts, weights, strict=True))
             require(
-                scale * sum(weights) <= max(_LONGEST_EPOCH, sum(self.counts)),
-                f"The weights {weights} would make an epoch of over {_LONGEST_EPOCH:,} records. Bring them closer.",
+                scale * sum(weights) <= max(_MAX_EPOCH_RECORDS, sum(self.counts)),
+                f"The weights {weights} would make an epoch of over {_MAX_EPOCH_RECORDS:,} records. Bring them closer.",
             )
             self.counts = [round(scale * weight) for weight in weights]
 
     def __len__(self) -> int:
         return sum(self.counts)
 
-    def once_each(self) -> "Mixture":
+    def unweighted(self) -> "Mixture":
         """The same records, none repeated."""
-        return Mixture(self.parts, None, self.wordings)
+        return Mixture(self.parts, None, self.formatters)
 
     def read(self, index: int) -> Sample:
         # Each dataset takes evenly spaced places from those that the earlier ones have left.
@@ -57,7 +59,7 @@ class Mixture(LazySamples):
         whole = rounds * len(part)
         # The last, partial round is spread over the dataset, since files are often sorted by topic.
         sample = part[index % len(part) if index < whole else (index - whole) * len(part) // rest]
-        return self.wordings[number](replace(sample, id=f"{number + 1}/{sample.id}" if self.parts[1:] else sample.id))
+        return self.formatters[number](replace(sample, id=f"{number + 1}/{sample.id}" if self.parts[1:] else sample.id))
 
 
 def open_split(source: Any, split: str, **defaults: Any) -> Sequence[Sample]:
@@ -76,9 +78,9 @@ def open_split(source: Any, split: str, **defaults: Any) -> Sequence[Sample]:
         weights.count(None) in (0, len(weights)),
         f"Only some datasets in {split} have a weight. Give each one, or none.",
     )
-    wordings = [Wording(entry.pop("system_prompt", None), entry.pop("prompt_template", None)) for entry in entries]
+    formatters = [PromptFormatter(e.pop("system_prompt", None), e.pop("prompt_template", None)) for e in entries]
     parts = [read_samples(**{**defaults, **entry}) for entry in entries]
-    return Mixture(parts, None if None in weights else weights, wordings)
+    return Mixture(parts, None if None in weights else weights, formatters)
 
 
 def _check(entry: dict[str, Any], split: str) -> None:
@@ -98,7 +100,7 @@ def _check(entry: dict[str, Any], split: str) -> None:
         f"A dataset in {split} has no path. Write it as {{path: a.jsonl, weight: 2}}, or as the path alone.",
     )
     if (weight := entry.get("weight")) is not None:
-        require(split == "train", f"Each record of {split} counts once, so its datasets take no weight. Take it out.")
+        require(split == "train", f"Each record of {split} counts once, so its datasets take no weight. Remove it.")
         require(
             isinstance(weight, int | float) and 0 < weight < math.inf,
             f"The weight of {entry['path']} must be a number above 0, got {weight!r}.",

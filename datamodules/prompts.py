@@ -12,7 +12,7 @@ from mmrl.records.prompt import Prompt, PromptBatch
 from mmrl.records.sample import Sample
 from mmrl.utils.errors import MMRLError, RecordError, require
 
-from .layouts.templates import Wording
+from .layouts.templates import PromptFormatter
 from .media.download import with_local_media
 from .media.load_image import load_image
 from .media.load_video import ClipReader
@@ -21,11 +21,11 @@ if TYPE_CHECKING:  # it brings in transformers, which reading records does witho
     from mmrl.policy.preparer import Preparer
 
 
-def refuse_clips(sample: Sample) -> None:
-    """Raised as a fault of the config, so that skipping bad records cannot quietly drop every clip."""
+def reject_videos(sample: Sample) -> None:
+    """Raises a config error, so that skipping bad records cannot silently drop every video."""
     require(
         not sample.videos,
-        f"{sample.where}: it has a clip, which ImageDataModule does not read. Use --data VideoDataModule.",
+        f"{sample.where}: it has a video, which ImageDataModule does not read. Use --data VideoDataModule.",
     )
 
 
@@ -34,10 +34,10 @@ class PromptDataset(Dataset[Prompt | MMRLError]):
     """Samples as prompts. A record that cannot be used gives its error, which the training step raises or counts."""
 
     samples: Sequence[Sample]
-    wording: Wording
+    formatter: PromptFormatter
     preparer: "Preparer | None"
     """None where records are only loaded, to check them."""
-    skip_faults: bool
+    skip_bad: bool
     clip_reader: ClipReader | None = None
     fetch_urls: bool = False
 
@@ -52,11 +52,11 @@ class PromptDataset(Dataset[Prompt | MMRLError]):
             return error
 
     def load(self, sample: Sample) -> tuple[Sample, list[Image], list[Clip]]:
-        """The sample as the model will be asked it, and its media decoded."""
+        """The sample with its prompt formatted, and its decoded media."""
         if self.clip_reader is None:
-            refuse_clips(sample)
+            reject_videos(sample)
         try:
-            sample = self.wording(with_local_media(sample) if self.fetch_urls else sample)
+            sample = self.formatter(with_local_media(sample) if self.fetch_urls else sample)
             images = [load_image(source) for source in sample.images]
             return sample, images, [self.clip_reader(source) for source in sample.videos] if self.clip_reader else []
         except RecordError as error:
@@ -64,7 +64,7 @@ class PromptDataset(Dataset[Prompt | MMRLError]):
 
     def collate(self, items: list[Prompt | MMRLError]) -> PromptBatch:
         prompts = [item for item in items if isinstance(item, Prompt)]
-        faults = [item for item in items if isinstance(item, MMRLError)]
-        # A fault that a record brought to light, but is not the record's, stops a run that skips bad records too.
-        fatal = [fault for fault in faults if not isinstance(fault, RecordError)]
-        return PromptBatch(prompts, fatal or faults, self.skip_faults and not fatal)
+        errors = [item for item in items if isinstance(item, MMRLError)]
+        # An error that is not the record's own stops a run that skips bad records too.
+        fatal = [error for error in errors if not isinstance(error, RecordError)]
+        return PromptBatch(prompts, fatal or errors, self.skip_bad and not fatal)

@@ -12,7 +12,7 @@ from mmrl.utils.errors import ConfigError, RecordError, require, suggestion
 
 from .layouts.convert import to_sample
 from .layouts.fields import Columns, Fields, fold
-from .media.locate import MediaFinder
+from .media.locate import MediaResolver
 from .readers.resolve import Records, find_records
 
 if TYPE_CHECKING:
@@ -36,25 +36,25 @@ class LazySamples(Sequence[Sample]):
 class BadRecord(RecordError):
     """A ``RecordError`` whose message starts with the record's origin, and that keeps the two parts."""
 
-    def __init__(self, origin: str, fault: str) -> None:
-        super().__init__(origin, fault)
-        self.origin, self.fault = origin, fault
+    def __init__(self, origin: str, problem: str) -> None:
+        super().__init__(origin, problem)
+        self.origin, self.problem = origin, problem
 
     def __str__(self) -> str:
-        return f"{self.origin}: {self.fault}"
+        return f"{self.origin}: {self.problem}"
 
 
 class Samples(LazySamples):
     """The records of one dataset, shard after shard."""
 
-    def __init__(self, shards: list[tuple[Records, MediaFinder]], columns: Columns) -> None:
+    def __init__(self, shards: list[tuple[Records, MediaResolver]], columns: Columns) -> None:
         self.shards, self.columns = shards, columns
         self.starts = list(accumulate((len(records) for records, _ in shards), initial=0))
 
     def __len__(self) -> int:
         return self.starts[-1]
 
-    def _locate(self, index: int) -> tuple[Records, MediaFinder, int]:
+    def _locate(self, index: int) -> tuple[Records, MediaResolver, int]:
         shard = bisect_right(self.starts, index) - 1
         return *self.shards[shard], index - self.starts[shard]
 
@@ -81,7 +81,7 @@ class Samples(LazySamples):
         """A misspelt column would otherwise read as one that is empty in every record."""
         missing = {role: column for role, column in self.columns.mapping.items() if column is not None}
         seen: dict[str, None] = {}
-        for index in chain(spread(len(self), 100), range(len(self))):
+        for index in chain(evenly_spaced(len(self), 100), range(len(self))):
             if not missing:
                 return
             try:
@@ -97,8 +97,8 @@ class Samples(LazySamples):
             )
 
 
-def spread(total: int, most: int) -> list[int]:
-    """Up to ``most`` places, evenly from the first on."""
+def evenly_spaced(total: int, most: int) -> list[int]:
+    """Up to ``most`` evenly spaced indices, from 0."""
     return [index * total // min(total, most) for index in range(min(total, most))]
 
 
@@ -110,21 +110,21 @@ def read_samples(
     encoding: str | None = None,
     fetch_urls: bool = False,
 ) -> Sequence[Sample]:
-    """A dataset as a lazy sequence of samples, with its layout found from its fields. No medium is decoded.
+    """A dataset as a lazy sequence of samples, with its layout found from its fields. Media are not decoded.
 
     Args:
         path: A JSONL, JSON, parquet, Arrow, CSV or TSV file, a folder or glob of them, a saved dataset, a Hugging Face
             dataset as ``name@split``, a built-in one such as ``builtin:digits@train``, or a ``datasets.Dataset``.
         media_root: Where relative media paths start. Default: the file's folder, or else the working folder.
         columns: Your own column for each role that has one, such as ``{"prompt": "query", "answer": "label"}``.
-        encoding: That of a text file that has no byte-order mark and is not in UTF-8.
+        encoding: The encoding of a text file that has no byte-order mark and is not in UTF-8.
         fetch_urls: Let media be URLs. A DataModule with the same option downloads them.
     """
     name, mapped = os.fspath(path) if isinstance(path, str | os.PathLike) else "the dataset", Columns(columns)
     root = None if media_root is None else Path(media_root).expanduser()
     require(root is None or os.path.isdir(root), f"media_root is {root}, which is not a folder. Correct its path.")
     shards = find_records(path, mapped, encoding)
-    samples = Samples([(each, MediaFinder((root or folder).absolute(), fetch_urls)) for each, folder in shards], mapped)
+    samples = Samples([(each, MediaResolver((root or base).absolute(), fetch_urls)) for each, base in shards], mapped)
     require(len(samples) > 0, f"{name} has no records.")
     samples.check_mapping(name)
     return samples

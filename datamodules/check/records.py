@@ -1,4 +1,4 @@
-"""Does to every record what training would, short of running a model, and notes what it finds."""
+"""Loads and preprocesses every record as training would, without a model, and collects statistics."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -18,8 +18,8 @@ from ..samples import BadRecord
 
 
 @dataclass
-class Findings:
-    """What some records showed. Sizes are kept as counts of each value, so that memory does not grow with the data."""
+class DatasetStats:
+    """Problems and statistics of some records. Sizes are histograms, so that memory does not grow with the data."""
 
     records: int = 0
     problems: list[dict[str, str]] = field(default_factory=list)
@@ -28,10 +28,10 @@ class Findings:
     image_sizes: Counter[tuple[int, int]] = field(default_factory=Counter)
     frame_sizes: Counter[tuple[int, int]] = field(default_factory=Counter)
     frame_counts: Counter[int] = field(default_factory=Counter)
-    clip_seconds: Counter[float] = field(default_factory=Counter)
+    video_seconds: Counter[float] = field(default_factory=Counter)
     prompt_tokens: Counter[int] = field(default_factory=Counter)
 
-    def add(self, other: "Findings") -> None:
+    def add(self, other: "DatasetStats") -> None:
         for name, value in vars(other).items():
             mine = getattr(self, name)
             mine += value
@@ -39,11 +39,11 @@ class Findings:
 
 
 @dataclass
-class _Inspector(Dataset[Findings | MMRLError]):
+class _Inspector(Dataset[DatasetStats | MMRLError]):
     dataset: PromptDataset
 
-    def __getitem__(self, indices: range) -> Findings | MMRLError:
-        found = Findings(len(indices))
+    def __getitem__(self, indices: range) -> DatasetStats | MMRLError:
+        found = DatasetStats(len(indices))
         for index in indices:
             sample = None
             try:
@@ -58,14 +58,14 @@ class _Inspector(Dataset[Findings | MMRLError]):
                 return error
         return found
 
-    def _inspect(self, sample: Sample, found: Findings) -> None:
+    def _inspect(self, sample: Sample, found: DatasetStats) -> None:
         sample, images, clips = self.dataset.load(sample)
-        found.kinds[" and ".join(["images"] * bool(images) + ["clips"] * bool(clips)) or "text only"] += 1
+        found.kinds[" and ".join(["images"] * bool(images) + ["videos"] * bool(clips)) or "text only"] += 1
         found.without_answer += sample.answer is None
         found.image_sizes.update(image.size for image in images)
         found.frame_sizes.update((clip.frames.shape[2], clip.frames.shape[1]) for clip in clips)
         found.frame_counts.update(map(len, clips))
-        found.clip_seconds.update(round(clip.times[-1] - clip.times[0], 1) for clip in clips)
+        found.video_seconds.update(round(clip.times[-1] - clip.times[0], 1) for clip in clips)
         if (preparer := self.dataset.preparer) is not None:
             # Without the limit first, so that the prompts that are over it are measured too.
             length = len(replace(preparer, max_prompt_tokens=None)(sample, images, clips))
@@ -77,18 +77,18 @@ class _Inspector(Dataset[Findings | MMRLError]):
 def open_dataset(data: ImageDataModule, split: str, preparer: Any) -> PromptDataset:
     """A split with each record once, whatever its weight."""
     samples = data._read(split)
-    return data._dataset(samples.once_each() if isinstance(samples, Mixture) else samples, preparer)
+    return data._dataset(samples.unweighted() if isinstance(samples, Mixture) else samples, preparer)
 
 
-def inspect_records(dataset: PromptDataset, workers: int) -> Iterator[Findings]:
-    """The findings of one stretch of records after another, in order."""
+def inspect_records(dataset: PromptDataset, workers: int) -> Iterator[DatasetStats]:
+    """The statistics of each chunk of records, in order."""
     total = len(dataset)
     size = min(64, 1 + total // (16 * max(1, workers)))
-    stretches: Sequence[range] = [range(start, min(total, start + size)) for start in range(0, total, size)]
+    chunks: Sequence[range] = [range(start, min(total, start + size)) for start in range(0, total, size)]
     for found in DataLoader(
         _Inspector(dataset),
         batch_size=None,
-        sampler=stretches,
+        sampler=chunks,
         collate_fn=_unchanged,
         num_workers=min(workers, total),
         generator=torch.Generator(),

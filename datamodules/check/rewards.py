@@ -11,10 +11,10 @@ from mmrl.records.rollouts import Rollouts
 from mmrl.utils.errors import MMRLError, RecordError, RewardError
 
 from ..prompts import PromptDataset
-from ..samples import spread
+from ..samples import evenly_spaced
 
-# A reward may insist on any of the usual ways to give an answer, so each is tried and the best score counts.
-_FORMS = (
+# A reward may insist on any of the usual answer formats, so each is tried and the best score counts.
+_ANSWER_FORMATS = (
     "ANSWER",
     "<think>Let me see.</think><answer>ANSWER</answer>",
     "<think>Let me see.</think> \\boxed{ANSWER}",
@@ -24,7 +24,7 @@ _FORMS = (
 
 
 @dataclass
-class Trial:
+class RewardReport:
     """For each reward, its best score on each record that it applies to, and the records on which one failed."""
 
     scores: dict[str, dict[str, float]]
@@ -45,34 +45,35 @@ class Trial:
         return lines or ["no record has a reference answer that the rewards could score"]
 
 
-def try_rewards(rewards: Any, dataset: PromptDataset, most: int) -> Trial:
+def try_rewards(rewards: Any, dataset: PromptDataset, most: int) -> RewardReport:
     """Score the answers of up to ``most`` records, spread over the dataset."""
     assert dataset.preparer is not None
     tokenizer = dataset.preparer.adapter.tokenizer
-    trial = Trial({name: {} for name in rewards.rewards}, rewards.judges)
+    report = RewardReport({name: {} for name in rewards.rewards}, rewards.judges)
     try:
-        for index in spread(len(dataset), most):
+        for index in evenly_spaced(len(dataset), most):
             prompt = dataset[index]
             if isinstance(prompt, MMRLError) and not isinstance(prompt, RecordError):
                 raise prompt
             if not isinstance(prompt, Prompt) or prompt.sample.answer is None:
                 continue
-            rollouts = _answers(prompt, [form.replace("ANSWER", prompt.sample.answer) for form in _FORMS], tokenizer)
+            texts = [form.replace("ANSWER", prompt.sample.answer) for form in _ANSWER_FORMATS]
+            rollouts = _as_rollouts(prompt, texts, tokenizer)
             try:
                 rewards(rollouts, tokenizer)
             except RewardError as error:
-                trial.problems.append({"record": prompt.sample.where, "message": str(error)})
+                report.problems.append({"record": prompt.sample.where, "message": str(error)})
                 continue
-            trial.tried += 1
-            for name, scores in trial.scores.items():
+            report.tried += 1
+            for name, scores in report.scores.items():
                 if given := [score for score in rollouts.rewards[name].tolist() if not math.isnan(score)]:
                     scores[prompt.sample.where] = max(given)
     finally:
         rewards.close()
-    return trial
+    return report
 
 
-def _answers(prompt: Prompt, texts: list[str], tokenizer: Any) -> Rollouts:
+def _as_rollouts(prompt: Prompt, texts: list[str], tokenizer: Any) -> Rollouts:
     texts = [text.encode(errors="replace").decode() for text in texts]
     ids = [torch.tensor(each, dtype=torch.long) for each in tokenizer(texts, add_special_tokens=False)["input_ids"]]
     padded = torch.nn.utils.rnn.pad_sequence(ids, batch_first=True)

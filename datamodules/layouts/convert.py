@@ -10,24 +10,24 @@ from typing import Any
 from mmrl.records.sample import Sample
 from mmrl.utils.errors import RecordError
 
-from ..media.locate import MediaFinder
+from ..media.locate import MediaResolver
 from .chat import Chat, composed
 from .fields import FIELDS, Fields, as_list, fold, holds_value
 
-_CLIP_FILE = re.compile(r"[^\n]*\.(mp4|m4v|mkv|webm|avi|mov|mpe?g|wmv|flv)", re.IGNORECASE)
+_VIDEO_FILE = re.compile(r"[^\n]*\.(mp4|m4v|mkv|webm|avi|mov|mpe?g|wmv|flv)", re.IGNORECASE)
 _IMAGE_FILE = re.compile(r"[^\n]*\.(png|jpe?g|webp|gif|bmp|tiff?)", re.IGNORECASE)
 _MEDIA_FIELD = re.compile(r"(image|img|video|audio)s?(?:_?(?:paths?|files?|urls?|(\d+)))?")
 _TAGGED = re.compile(r"\s*<answer>(.*)</answer>\s*", re.DOTALL)
 _LETTERED = re.compile(r"\s*\(?[A-Za-z][.):]")
 # Rewards look these up by name, so they are there in lower case however the file spells them.
-_FOR_REWARDS = {
+_REWARD_COLUMNS = {
     *FIELDS["prompt"],
     *("answer", "solution", "ground_truth", "options", "id", "problem_id", "problem_type", "data_type", "data_source"),
     *("reward_model", "extra_info", "ability", "objects", "accu_reward_method", "width", "height"),
 }
 
 
-def to_sample(fields: Fields, media: MediaFinder) -> Sample:
+def to_sample(fields: Fields, media: MediaResolver) -> Sample:
     """Read one record, and check that the files it names exist."""
     prompt_field, prompt = fields.find("prompt")
     if prompt_field is None or (isinstance(prompt, str) and not prompt.strip()):
@@ -46,15 +46,15 @@ def to_sample(fields: Fields, media: MediaFinder) -> Sample:
         _fill_objects(chat, objects)
 
     images, videos, used = _media(fields, chat, media)
-    _refuse_unread_media(fields, used, bool(images), bool(videos))
+    _reject_unread_media(fields, used, bool(images), bool(videos))
     if prompt_field == "conversations" and videos and not images and not chat.count("video"):
-        for part in chat.parts("image"):  # LLaVA marks a clip as it marks an image
+        for part in chat.parts("image"):  # LLaVA uses <image> for a video too
             part["type"] = "video"
     chat.place({"image": len(images), "video": len(videos)})
 
     media_names = {*fields.columns.fields["images"], *fields.columns.fields["videos"]}
     columns = {name: value for name, value in fields.record.items() if fold(name) not in media_names}
-    for name in (_FOR_REWARDS & fields.spellings.keys()) - columns.keys() - media_names:
+    for name in (_REWARD_COLUMNS & fields.spellings.keys()) - columns.keys() - media_names:
         columns[name] = fields.get(name)
     answer_field, answer = fields.find("answer")
     if answer_field is None and holds_value(chat.reply) and "answer" not in fields.columns.mapping:
@@ -98,12 +98,12 @@ def _with_options(question: str, options: Any) -> str:
 
 
 def _fill_objects(chat: Chat, objects: Mapping[str, Any]) -> None:
-    """ms-swift's grounding: each mark stands for the next name or box. A box that no mark asks for is the answer."""
+    """ms-swift's grounding: each placeholder takes the next name or box. A box that is left over is the answer."""
     left = {"<ref-object>": iter(as_list(objects.get("ref"))), "<bbox>": iter(as_list(objects.get("bbox")))}
 
     def fill(mark: re.Match[str]) -> str:
         if (value := next(left[mark[0]], None)) is None:
-            raise RecordError(f"it has more {mark[0]} marks than 'objects' lists. Give one entry for each.")
+            raise RecordError(f"it has more {mark[0]} placeholders than 'objects' lists. Give one entry for each.")
         return value if isinstance(value, str) else json.dumps(value, default=str)
 
     for part in chat.parts("text"):
@@ -114,17 +114,17 @@ def _fill_objects(chat: Chat, objects: Mapping[str, Any]) -> None:
         chat.reply = boxes[0] if len(boxes) == 1 else boxes
 
 
-def _media(fields: Fields, chat: Chat, media: MediaFinder) -> tuple[list[Any], list[Any], set[str]]:
-    """The images, the clips, and the fields that they came from."""
+def _media(fields: Fields, chat: Chat, media: MediaResolver) -> tuple[list[Any], list[Any], set[str]]:
+    """The images, the videos, and the fields that they came from."""
     found = {"image": fields.find("images"), "video": fields.find("videos")}
     kind = fold(fields.get("data_type"))  # Video-R1 has one field for both
     if kind in found and found[kind][0] is None and f"{kind}s" not in fields.columns.mapping:
         if fields.get("path") is None and not chat.media[kind]:
             raise RecordError(f"its data_type is {kind}, but it has no 'path'. Add one.")
         found[kind] = ("path", fields.get("path"))
-    name, clips = found["video"]
-    if name not in (None, "videos") and isinstance(clips, list) and not all(map(_is_clip, clips)):
-        found["video"] = (name, [clips])  # one clip, as a list of frames
+    name, videos = found["video"]
+    if name not in (None, "videos") and isinstance(videos, list) and not all(map(_is_video, videos)):
+        found["video"] = (name, [videos])  # one video, as a list of frames
     sources = {}
     for kind, (name, value) in found.items():
         if value is not None and chat.media[kind]:
@@ -134,17 +134,17 @@ def _media(fields: Fields, chat: Chat, media: MediaFinder) -> tuple[list[Any], l
     settings = {name: _number(fields.find(role)[1]) for name, role in timing.items()} if sources["video"] else {}
     return (
         [media.image(source) for source in sources["image"]],
-        [media.clip(source, settings) for source in sources["video"]],
+        [media.video(source, settings) for source in sources["video"]],
         {name.partition(".")[0] for name, _ in found.values() if name},
     )
 
 
-def _is_clip(source: Any) -> bool:
-    """As against one frame."""
+def _is_video(source: Any) -> bool:
+    """Whether this is a whole video, and not one frame."""
     if isinstance(source, Mapping):
-        return source.get("video") is not None or _is_clip(source.get("path"))
+        return source.get("video") is not None or _is_video(source.get("path"))
     return isinstance(source, list) or (
-        isinstance(source, str) and bool(_CLIP_FILE.fullmatch(source.partition("?")[0]))
+        isinstance(source, str) and bool(_VIDEO_FILE.fullmatch(source.partition("?")[0]))
     )
 
 
@@ -155,8 +155,8 @@ def _number(value: Any) -> Any:
     return value
 
 
-def _refuse_unread_media(fields: Fields, used: set[str], has_images: bool, has_clips: bool) -> None:
-    """Training on the text alone would raise no error, and learn nothing of the picture."""
+def _reject_unread_media(fields: Fields, used: set[str], has_images: bool, has_videos: bool) -> None:
+    """Training on the text alone would raise no error, and learn nothing of the image."""
     mapping, roles = fields.columns.mapping, fields.columns.fields
     passed = {
         *used,
@@ -174,21 +174,21 @@ def _refuse_unread_media(fields: Fields, used: set[str], has_images: bool, has_c
         named = _MEDIA_FIELD.fullmatch(name)
         path = first.get("path") if isinstance(first, Mapping) else first
         path = path if isinstance(path, str) and len(path) < 4096 else ""
-        is_clip = bool(_CLIP_FILE.fullmatch(path) or (named and named[1] == "video"))
-        role = "videos" if is_clip else "images"
+        is_video = bool(_VIDEO_FILE.fullmatch(path) or (named and named[1] == "video"))
+        role = "videos" if is_video else "images"
         if named and named[1] == "audio":
-            if name in ("audio", "audios") or not (has_images or has_clips):
-                raise RecordError(f"its field {spelling!r} holds media that would not be read. Take it out.")
+            if name in ("audio", "audios") or not (has_images or has_videos):
+                raise RecordError(f"its field {spelling!r} holds media that would not be read. Remove it.")
         elif role in mapping:
             continue
-        elif has_images or has_clips:
+        elif has_images or has_videos:
             # Beside media that are read, a file name in another field is most often a note of where they came from.
-            if named and (named[2] or not (has_clips if is_clip else has_images)) and not path.startswith("http"):
+            if named and (named[2] or not (has_videos if is_video else has_images)) and not path.startswith("http"):
                 raise _unread(spelling, role)
         else:
             is_embedded = isinstance(first, bytes) or (isinstance(first, Mapping) and first.get("bytes") is not None)
             is_uri = isinstance(first, str) and first.startswith(("data:image/", "data:video/"))
-            if named or is_clip or is_embedded or is_uri or _IMAGE_FILE.fullmatch(path):
+            if named or is_video or is_embedded or is_uri or _IMAGE_FILE.fullmatch(path):
                 if name == "path" and (kind := fields.get("data_type")) is not None:
                     raise RecordError(
                         f"its data_type is {kind!r:.80}, so its 'path' would not be read. Write image or video."

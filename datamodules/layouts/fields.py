@@ -13,7 +13,7 @@ FIELDS = {
     "videos": ("videos", "video"),
     "options": ("options",),
     "id": ("id", "problem_id"),
-    # Not `start` and `end`: in temporal grounding those are the answer, which a clip cut to them gives away.
+    # Not `start` and `end`: in temporal grounding those are the answer, which a video trimmed to them gives away.
     "video_start": ("video_start",),
     "video_end": ("video_end",),
     "frame_rate": ("frame_rate", "fps"),

@@ -25,8 +25,8 @@ def _compile(template: str) -> Template:
 
 
 @dataclass
-class Wording:
-    """What is added to every record's prompt."""
+class PromptFormatter:
+    """Applies the system prompt and the prompt template to a sample."""
 
     system_prompt: str | None
     template: str | None

@@ -1,29 +1,37 @@
 """Downloads media into the cache, for users who have turned that on."""
 
+import errno
+import os
+import socket
+import ssl
 import threading
-import urllib.request
+from collections.abc import Iterator
+from concurrent.futures import Future
 from dataclasses import replace
-from http.client import HTTPException
 from pathlib import Path
-from typing import Any, NoReturn
-from urllib.parse import quote
+from typing import Any, BinaryIO, NoReturn
 
 from mmrl.records.sample import Sample
-from mmrl.utils.blame import ours, raise_if_ours
+from mmrl.utils.blame import InternalError, as_internal_error, needed, raise_if_internal
 from mmrl.utils.errors import RecordError, brief
 
 from .. import limits
 from ..cache import cached, digest
+
+_NO_NETWORK = {errno.ENETDOWN, errno.ENETUNREACH, socket.EAI_AGAIN}
+# A dead domain can fail just as a machine with no network does. So each response excuses a few such failures.
+_EXCUSED = 10
+_excuses_left = 0
 
 
 def is_url(source: Any) -> bool:
     return isinstance(source, str) and source[:8].lower().startswith(("http://", "https://"))
 
 
-def refuse_url(url: str) -> NoReturn:
+def reject_url(url: str) -> NoReturn:
     raise RecordError(
-        f"{url[:200]!r} is a URL, and media are not fetched unless you ask. Download it and give its path, "
-        "or set --data.fetch_urls true if you trust the dataset's addresses."
+        f"{url[:200]!r} is a URL, and media are not downloaded unless you ask. Download it and give its path, "
+        "or set --data.fetch_urls true if you trust the dataset's URLs."
     )
 
 
@@ -42,47 +50,71 @@ def _local(source: Any) -> Any:
     return str(cached(f"downloads/{digest(source)}", lambda copy: _download(source, copy)))
 
 
-class _WebRedirects(urllib.request.HTTPRedirectHandler):
-    def redirect_request(self, *args: Any) -> Any:
-        if not is_url(args[-1]):
-            raise ValueError("it redirects to an address that is not HTTP")
-        return super().redirect_request(*args)
-
-
 def _download(url: str, copy: Path) -> None:
-    seconds, most = limits.MAX_DOWNLOAD_SECONDS, limits.MAX_DOWNLOAD_BYTES
-    outcome: list[str | Exception] = []
+    with needed("httpx2", "Downloading media"):
+        import httpx2 as httpx
 
-    def transfer(file: Any) -> None:
+    task, seconds, most = f"Downloading {url[:200]!r}", limits.MAX_DOWNLOAD_SECONDS, limits.MAX_DOWNLOAD_BYTES
+    done: Future[None] = Future()
+    try:
+        client = httpx.Client(headers={"User-Agent": "mmrl"}, timeout=seconds + 1, verify=ssl.create_default_context())
+    except Exception as error:  # such as a bad proxy setting
+        raise as_internal_error(task, error) from None
+
+    def transfer(file: BinaryIO) -> None:
+        global _excuses_left
         try:
-            request = urllib.request.Request(quote(url, safe="%/:=&?~#+!$,;'@()*[]"), headers={"User-Agent": "mmrl"})
-            with urllib.request.build_opener(_WebRedirects).open(request, timeout=seconds + 1) as response:
-                while file.tell() + (response.length or 0) <= most:
-                    if not (piece := response.read1(2**16)):
-                        outcome.append("the server broke off" if response.length else "")
-                        return
-                    file.write(piece)
-                outcome.append(f"it is over the limit of {most:,} bytes")
-        except Exception as error:  # judged below, since a thread's exception reaches nobody
-            outcome.append(error)
+            with client, client.stream("GET", url, follow_redirects=True) as response:
+                _excuses_left = _EXCUSED
+                if not response.is_success:
+                    raise ValueError(f"HTTP {response.status_code} {response.reason_phrase}")
+                for chunk in response.iter_bytes():
+                    if max(file.tell() + len(chunk), int(response.headers.get("Content-Length", 0))) > most:
+                        raise ValueError(f"it is over the limit of {most:,} bytes")
+                    file.write(chunk)
+            done.set_result(None)
+        except Exception as error:
+            done.set_exception(error)
 
-    # A socket's timeout starts anew with each byte, so a server that trickles needs a limit from outside.
-    with copy.open("wb") as file:
-        thread = threading.Thread(target=transfer, args=(file,), daemon=True)
-        thread.start()
-        thread.join(seconds)
-        fault = outcome[0] if outcome else f"it took over the limit of {seconds:g} s"
-    if isinstance(fault, Exception):
-        fault = _against_the_address(url, fault)
-    if fault:
-        raise RecordError(f"{url[:200]!r} cannot be fetched ({fault}). Correct the address, or take the record out.")
+    try:
+        # httpx's timeout restarts with each byte, so a server that trickles needs a deadline from outside.
+        with copy.open("wb") as file:
+            threading.Thread(target=transfer, args=(file,), daemon=True).start()
+            done.result(seconds)
+        return
+    except TimeoutError:
+        cause = f"it took over the limit of {seconds:g} s"
+    except (httpx.HTTPError, httpx.InvalidURL, ValueError, OverflowError) as error:
+        _raise_if_local(task, error)
+        cause = brief(error).removeprefix("ValueError: ")
+    except Exception as error:
+        raise as_internal_error(task, error) from None
+    raise RecordError(f"{url[:200]!r} cannot be downloaded ({cause}). Correct the URL, or remove the record.")
 
 
-def _against_the_address(url: str, error: Exception) -> str:
-    """The error in brief. One that says nothing against the address is raised instead."""
-    task, reason = f"Fetching {url[:200]!r}", getattr(error, "reason", None)
-    lacks_ssl = reason == "unknown url type: https"
-    if lacks_ssl or not isinstance(error, OSError | ValueError | HTTPException):
-        raise ours(task, error)
-    raise_if_ours(task, reason if isinstance(reason, OSError) else error)
-    return brief(error)
+def _raise_if_local(task: str, error: BaseException) -> None:
+    """Raise an ``InternalError`` if the cause is this machine, on which every URL would fail alike."""
+    global _excuses_left
+    for cause in _causes(error):
+        raise_if_internal(task, cause)
+        if isinstance(cause, ssl.SSLCertVerificationError) and not _has_ca_bundle():
+            raise InternalError(
+                f"{task} failed ({brief(error)}), since this machine has no CA certificates. Install ca-certificates, "
+                "or set SSL_CERT_FILE to a CA bundle."
+            )
+        if isinstance(cause, OSError) and cause.errno in _NO_NETWORK and (_excuses_left := _excuses_left - 1) < 0:
+            raise InternalError(
+                f"{task} failed ({brief(error)}), and this machine seems to have no network. Connect it, or fill "
+                "MMRL_CACHE with `mmrl check --fetch_urls` on another. If it is online, remove that URL's record."
+            )
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _has_ca_bundle() -> bool:
+    folder = ssl.get_default_verify_paths().capath  # OpenSSL reads it only on demand
+    return bool(ssl.create_default_context().get_ca_certs() or (folder and os.listdir(folder)))

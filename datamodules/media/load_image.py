@@ -1,4 +1,4 @@
-"""Reads a picture as a person would see it."""
+"""Loads an image as upright RGB."""
 
 import base64
 import io
@@ -10,18 +10,18 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from mmrl.utils.blame import raise_if_ours
+from mmrl.utils.blame import raise_if_internal
 from mmrl.utils.errors import RecordError, brief
 
 from ..limits import MAX_IMAGE_PIXELS
-from .download import is_url, refuse_url
+from .download import is_url, reject_url
 
 # Those that Pillow both reads and writes, with a library that a build may lack or have broken.
 _COMMON_FORMATS = ("AVIF", "JPEG", "JPEG2000", "PNG", "TIFF", "WEBP")
 
 
 def load_image(source: Any) -> Image.Image:
-    """An upright RGB image, with any transparency laid on white.
+    """An upright RGB image, with any transparency composited on white.
 
     Args:
         source: A path, a data URI, bytes, a PIL image, or ``{"bytes": ..., "path": ...}`` as parquet files hold.
@@ -29,7 +29,7 @@ def load_image(source: Any) -> Image.Image:
     if isinstance(source, dict):
         source = source.get("bytes") or source.get("path")
     if is_url(source):
-        refuse_url(source)
+        reject_url(source)
     name = f"the image {os.fspath(source)[:200]!r}" if isinstance(source, str | os.PathLike) else "an embedded image"
     if isinstance(source, str) and source.startswith("data:"):
         name = "an embedded image"
@@ -55,9 +55,9 @@ def _unreadable(name: str, kind: str, error: Exception) -> RecordError:
         with _opened(file.getvalue()) as image:
             _rgb(ImageOps.exif_transpose(image))
 
-    raise_if_ours(f"Reading {name}", error, read_a_good_one)
+    raise_if_internal(f"Reading {name}", error, read_a_good_one)
     cause = "it is empty, or in no known format" if isinstance(error, UnidentifiedImageError) else brief(error)
-    return RecordError(f"{name} cannot be read ({cause}). Replace it, or take the record out.")
+    return RecordError(f"{name} cannot be read ({cause}). Replace it, or remove the record.")
 
 
 @contextmanager
@@ -100,7 +100,7 @@ def _rgb(image: Image.Image) -> Image.Image:
 
 
 def _to_8_bit(image: Image.Image) -> Image.Image:
-    """Deep grey, scaled by the range that its values suggest. Plain conversion would clip nearly all of it to white."""
+    """16-bit or float grey, scaled by its apparent range. Plain conversion would clip nearly all of it to white."""
     values = np.nan_to_num(np.asarray(image, dtype=np.float64), posinf=0, neginf=0)
     low, high = min(0.0, values.min()), values.max()
     ranges = (1, 255, 65535) if image.mode == "F" else (255, 4095, 65535)

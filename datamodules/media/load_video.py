@@ -14,12 +14,12 @@ import numpy as np
 
 from mmrl.records.clip import Clip
 from mmrl.utils.errors import ConfigError, RecordError, require, suggestion
+from mmrl.utils.files import path_type
 
-from ..notices import warn_once
-from ..paths import kind_of
+from ..warn_once import warn_once
 from .decode_frames import Unusable, check_size, choose_frames
 from .decoder_process import decode
-from .download import is_url, refuse_url
+from .download import is_url, reject_url
 from .load_image import load_image
 
 _SOURCE_KEYS = ("video", "frames", "bytes", "path", "url")
@@ -103,7 +103,7 @@ class ClipReader:
                 settings[budget] = min(settings[budget], getattr(self, budget))
         reader = replace(self, **settings)
         if is_url(source):
-            refuse_url(source)
+            reject_url(source)
         is_path = isinstance(source, os.PathLike) or (isinstance(source, str) and not source.startswith("data:"))
         try:
             clip = reader._read(Path(source).expanduser() if is_path else source)
@@ -120,7 +120,7 @@ class ClipReader:
         if isinstance(source, list | tuple | np.ndarray):
             return self._from_frames(source)
         if isinstance(source, Path):
-            if kind_of(source) != "file":
+            if path_type(source) != "file":
                 raise Unusable("does not exist. Correct its path.")
             source = str(source.absolute())
         elif isinstance(source, str):

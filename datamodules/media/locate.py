@@ -11,9 +11,9 @@ from typing import Any
 from urllib.parse import unquote
 
 from mmrl.utils.errors import RecordError
+from mmrl.utils.files import path_type
 
-from ..paths import kind_of
-from .download import is_url, refuse_url
+from .download import is_url, reject_url
 from .load_video import split_video
 
 # How a JPEG, a PNG, a GIF and a WebP start in base64.
@@ -21,7 +21,7 @@ _BASE64 = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR)[A-Za-z0-9+/=\r\n]{40,}")
 
 
 @dataclass
-class MediaFinder:
+class MediaResolver:
     """Makes paths absolute, and checks them. Embedded media pass through."""
 
     root: Path
@@ -34,26 +34,26 @@ class MediaFinder:
             return base64.b64decode(source + "==") if len("".join(source.split()).rstrip("=")) % 4 != 1 else b""
         return self._find(source, "image")
 
-    def clip(self, source: Any, of_record: dict[str, Any]) -> Any:
-        """A source for ``load_video``. A clip's own settings win over its record's."""
+    def video(self, source: Any, record_settings: dict[str, Any]) -> Any:
+        """A source for ``load_video``. A video's own settings win over its record's."""
         source, settings = split_video(source)
-        source = [self.image(frame) for frame in source] if isinstance(source, list) else self._find(source, "clip")
+        source = [self.image(frame) for frame in source] if isinstance(source, list) else self._find(source, "video")
         if not (isinstance(source, list) or (isinstance(source, str) and os.path.isdir(source))):
-            of_record = {**of_record, "frame_rate": None}  # a file has times of its own
-        source, settings = split_video({"video": source, **of_record, **settings})
+            record_settings = {**record_settings, "frame_rate": None}  # a file has times of its own
+        source, settings = split_video({"video": source, **record_settings, **settings})
         return {"video": source, **settings} if settings else source
 
     def _find(self, source: Any, kind: str) -> Any:
         if source is None or isinstance(source, int | float | list | Mapping):
-            raise RecordError(f"{source!r:.80} is not {'an image' if kind == 'image' else 'a clip'}. Give a path.")
+            raise RecordError(f"{source!r:.80} is not {'an image' if kind == 'image' else 'a video'}. Give a path.")
         if not isinstance(source, str) or source.startswith("data:"):
             return source
         if is_url(source):
-            return source if self.fetch_urls else refuse_url(source)
+            return source if self.fetch_urls else reject_url(source)
         name = source.removeprefix("file://")
         for spelling in _spellings(name, is_uri=name != source):
             path = os.path.join(self.root, os.path.expanduser(spelling))
-            if (found := kind_of(path)) == "file" or (found == "folder" and kind == "clip" and spelling):
+            if (found := path_type(path)) == "file" or (found == "folder" and kind == "video" and spelling):
                 return str(Path(path))
         raise RecordError(
             f"the {kind} {source[:200]!r} does not exist (looked for {str(self.root / name)[:400]}). Correct the "

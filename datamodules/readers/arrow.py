@@ -1,4 +1,4 @@
-"""Parquet and Arrow files, mapped into memory so that any row can be had at once."""
+"""Parquet and Arrow files, memory-mapped for random access."""
 
 import json
 from bisect import bisect_right
@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from mmrl.utils.blame import ours, raise_if_ours
+from mmrl.utils.blame import as_internal_error, raise_if_internal
 from mmrl.utils.errors import RecordError, brief
 
 from ..cache import converted
@@ -22,7 +22,7 @@ def first_row(rows: Any) -> dict[str, Any]:
         record = rows.to_pylist()[0]
         return {field.name: _plain(record[field.name], field.type) for field in rows.schema}
     except (ValueError, OverflowError, RecursionError, pa.ArrowException) as error:
-        raise_if_ours("Reading a row", error)
+        raise_if_internal("Reading a row", error)
         raise RecordError(f"this row cannot be read ({brief(error)}). Write it again.") from None
 
 
@@ -38,15 +38,15 @@ def _plain(value: Any, kind: Any) -> Any:
 
 
 class ArrowRecords:
-    """Parquet is compressed in blocks of many rows, which shuffling cannot use, so it is unpacked once to the cache."""
+    """Parquet is compressed in row groups, which rule out random access, so it is cached once as Arrow."""
 
     def __init__(self, path: Path, is_parquet: bool) -> None:
         self.name = path
         try:
-            self.path = converted(path, "arrow", lambda copy: _unpack(path, copy)) if is_parquet else path.absolute()
+            self.path = converted(path, "arrow", lambda copy: _to_arrow(path, copy)) if is_parquet else path.absolute()
             self._map()
         except (pa.ArrowException, OSError) as error:
-            raise _damaged(path, error) from None
+            raise _corrupt(path, error) from None
 
     def _map(self) -> None:
         with pa.memory_map(str(self.path)) as file:
@@ -73,14 +73,14 @@ class ArrowRecords:
         return first_row(self.batches[batch].slice(index - self.starts[batch], 1))
 
 
-def _damaged(path: Path, error: Exception) -> RecordError:
+def _corrupt(path: Path, error: Exception) -> RecordError:
     if isinstance(error, pa.ArrowNotImplementedError):  # such as a compression that this pyarrow was built without
-        raise ours(f"Reading {path}", error) from None
-    raise_if_ours(f"Reading {path}", error)
-    return RecordError(f"{path} is cut short or damaged ({brief(error)}). Fetch it, or write it, again.")
+        raise as_internal_error(f"Reading {path}", error) from None
+    raise_if_internal(f"Reading {path}", error)
+    return RecordError(f"{path} is truncated or corrupt ({brief(error)}). Download or write it again.")
 
 
-def _unpack(path: Path, copy: Path) -> None:
+def _to_arrow(path: Path, copy: Path) -> None:
     import pyarrow.parquet as pq
 
     def batches(file: Any) -> Any:
@@ -89,13 +89,13 @@ def _unpack(path: Path, copy: Path) -> None:
             rows = min(4096, 1 + _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size))
             try:
                 yield from file.iter_batches(rows, row_groups=[number], use_threads=False)
-            except OSError as error:  # which is what Arrow raises for a bad page, and must not be blamed on the cache
-                raise _damaged(path, error) from None
+            except OSError as error:  # Arrow raises this for a bad page, which is no error of the cache
+                raise _corrupt(path, error) from None
 
     try:
         file = pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
     except OSError as error:
-        raise _damaged(path, error) from None
+        raise _corrupt(path, error) from None
     with file, pa.OSFile(str(copy), "wb") as sink, pa.ipc.new_stream(sink, file.schema_arrow) as writer:
         for batch in batches(file):
             writer.write_batch(batch)

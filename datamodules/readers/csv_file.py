@@ -16,9 +16,9 @@ from mmrl.utils.errors import RecordError
 
 from ..layouts.fields import FIELDS, Columns, fold
 from ..limits import MAX_RECORD_BYTES
-from ..notices import warn_once
+from ..warn_once import warn_once
 from .encoding import lines
-from .indexed_file import TextRecords
+from .indexed_file import IndexedRecords
 from .json_file import parse_json
 
 _SEPARATORS = ",\t;|"
@@ -26,8 +26,8 @@ _TITLE_LINES = 50
 _QUOTED = r"'(?:[^'\\]|\\.)*'" + r'|"(?:[^"\\]|\\.)*"'
 
 
-class CsvRecords(TextRecords):
-    """The header is the line, near the top, in which some separator sets off the most known column names."""
+class CsvRecords(IndexedRecords):
+    """The header is the line, near the top, in which some separator yields the most known column names."""
 
     def __init__(self, name: Path, path: Path, columns: Columns) -> None:
         super().__init__(name, path)
@@ -84,7 +84,7 @@ class CsvRecords(TextRecords):
                 last_line += 1
                 yield line.decode("latin-1")
 
-        pending: list[int] = []  # the span of the row in hand, which may have several lines
+        pending: list[int] = []  # the span of the current row, which may have several lines
         with self.path.open("rb") as file:
             try:
                 for cells in self._cells(feed(file)):
@@ -113,11 +113,11 @@ class CsvRecords(TextRecords):
                 f"Put a cell that holds {self.separator!r} in double quotes."
             )
         if [fold(cell.removeprefix("\ufeff")) for cell in cells] == list(map(fold, self.header)):
-            raise RecordError("this row repeats the header, as when files are joined end to end. Take it out.")
+            raise RecordError("this row repeats the header, as when files are joined end to end. Remove it.")
         if len(cells) == 1 < sum(map(bool, self.header)):  # or a note under the table would be trained on
             raise RecordError(
-                f"this row has 1 cell, {cells[0]!r:.40}, but the header has {len(self.header)}. Take it out if it is "
-                f"a note. If it is a record, set its cells apart with {self.separator!r}, even the empty ones."
+                f"this row has 1 cell, {cells[0]!r:.40}, but the header has {len(self.header)}. Remove it if it is "
+                f"a note. If it is a record, separate its cells with {self.separator!r}, even the empty ones."
             )
         cells += [""] * (len(self.header) - len(cells))
         return {name: self._value(name, cell) for name, cell in zip(self.header, cells, strict=False) if name}

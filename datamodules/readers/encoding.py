@@ -1,4 +1,4 @@
-"""Text files as people save them, brought to UTF-8 with lines that end in a line feed."""
+"""Converts a text file, however it was saved, to UTF-8 with lines that end in a line feed."""
 
 import codecs
 import gzip
@@ -10,21 +10,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from charset_normalizer import from_bytes
+
 from mmrl.utils.errors import ConfigError, RecordError, brief
 
 from ..cache import converted
 from ..limits import MAX_RECORD_BYTES
-from ..notices import warn_once
+from ..warn_once import warn_once
 
 CHUNK = 2**20
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _FIX = "Save it as UTF-8, or name its encoding with --data.encoding, such as cp1252, gbk or shift_jis."
 
 
@@ -33,21 +28,19 @@ def as_utf8(path: Path, encoding: str | None) -> Path:
     name = path
     try:
         if _head(path).startswith(b"\x1f\x8b"):
-            path = converted(name, "gunzip", lambda copy: _unpack(name, copy))
-        head = _head(path)
-        codec = next((codec for mark, codec in _MARKS.items() if head.startswith(mark)), None)
-        codec = codec or _unmarked(path, name, encoding)
+            path = converted(name, "gunzip", lambda copy: _gunzip(name, copy))
+        head, codec = _head(path), _codec(path, name, encoding)
         if codec == "utf-8" and (b"\n" in head or b"\r" not in head[:-1]):
             return path
         return converted(path, codec, lambda copy: _transcode(path, codec, copy))
     except UnicodeError as error:
         raise RecordError(f"{name} cannot be read as text ({brief(error)}). {_FIX}") from None
     except (EOFError, zlib.error) as error:
-        raise RecordError(f"{name} is cut short or damaged ({brief(error)}). Fetch it again.") from None
+        raise RecordError(f"{name} is truncated or corrupt ({brief(error)}). Download it again.") from None
 
 
 def lines(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
-    """Each line with the offset at which it starts. One that is over the limit is cut just past it."""
+    """Each line with the offset at which it starts. One that is over the limit is truncated just past it."""
     start = file.seek(len(codecs.BOM_UTF8) if file.read(3) == codecs.BOM_UTF8 else 0)
     while line := file.readline(MAX_RECORD_BYTES + 1):
         yield start, line
@@ -56,46 +49,52 @@ def lines(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
             start += len(line)
 
 
+def _codec(path: Path, name: Path, encoding: str | None) -> str:
+    """A byte-order mark wins over ``encoding``, which may be meant for other files of the run."""
+    # With chunk_size=0 the first encoding that decodes wins. Scoring would prefer Windows-1252 for "∠A = 90°" in UTF-8.
+    match = from_bytes(
+        _excerpt(path), steps=1, chunk_size=0, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    ).best()
+    if encoding is None or (match and match.bom):
+        if match is None:
+            raise UnicodeError("its encoding is not recognised")
+        encoding = match.encoding
+        if encoding == "cp1252":
+            shown = "".join(each for each in str(match) if not each.isascii())[:20]
+            warn_once(f"{name} is not in UTF-8, and is read as Windows-1252, giving {shown!r}. If wrong: {_FIX}")
+    try:
+        io.TextIOWrapper(io.BytesIO(), encoding)
+    except LookupError:
+        raise ConfigError(f"There is no text encoding {encoding!r}. Try utf-8, cp1252 or gbk.") from None
+    return codecs.lookup(encoding).name
+
+
+def _excerpt(path: Path) -> bytes:
+    """The file's start and its first non-ASCII text, since charset-normalizer holds all its input in memory.
+
+    Cuts fall on multiples of 4 bytes and after ASCII bytes, so they split no character in any of the encodings.
+    """
+    with path.open("rb") as file:
+        excerpt = bytearray(file.read(4))
+        while excerpt.isascii() and (chunk := file.read(CHUNK)):
+            if not chunk.isascii() and (first := re.search(rb"[\x80-\xff]", chunk)):
+                file.seek(first.start() // 4 * 4 - len(chunk), io.SEEK_CUR)
+                excerpt += file.read(4)
+        while not excerpt[-2:].isascii() and (more := file.read(4)):
+            excerpt += more
+    return bytes(excerpt)
+
+
 def _head(path: Path) -> bytes:
     with path.open("rb") as file:
         return file.read(CHUNK)
 
 
-def _unpack(path: Path, copy: Path) -> None:
-    with gzip.open(path) as packed, copy.open("wb") as plain:
-        shutil.copyfileobj(packed, plain)
+def _gunzip(path: Path, copy: Path) -> None:
+    with gzip.open(path) as compressed, copy.open("wb") as plain:
+        shutil.copyfileobj(compressed, plain)
 
 
 def _transcode(path: Path, codec: str, copy: Path) -> None:
     with path.open(encoding=codec) as text, copy.open("w", encoding="utf-8", newline="\n") as plain:
         shutil.copyfileobj(text, plain)
-
-
-def _unmarked(path: Path, name: Path, encoding: str | None) -> str:
-    """The encoding of a file with no byte-order mark."""
-    if encoding is not None:
-        try:
-            io.TextIOWrapper(io.BytesIO(), encoding)
-        except LookupError:
-            raise ConfigError(f"There is no text encoding {encoding!r}. Try utf-8, cp1252 or gbk.") from None
-        return codecs.lookup(encoding).name
-    head = _head(path)[:400]
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 8 > 4 * min(even, odd):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    sound = broken = lone = 0
-    with path.open(encoding="utf-8", errors="surrogateescape", newline="") as file:
-        while text := file.read(CHUNK):
-            if not text.isascii():
-                faults = len(text) - len(text.encode(errors="ignore").decode())
-                broken += faults
-                sound += len(text) - len(text.encode("ascii", "ignore")) - faults
-                lone += len(re.findall("(?<![\udc80-\udcff])[\udc80-\udcff](?![\udc80-\udcff])", text)) if faults else 0
-    if sound >= broken:  # the few records that are damaged will each be named
-        return "utf-8"
-    # In Western text, signs and accented letters stand alone among ASCII. Other scripts make runs, and cannot be told
-    # apart by their bytes.
-    if lone < 0.7 * broken:
-        raise RecordError(f"{name} is not in UTF-8, and its bytes do not show which encoding it is in. {_FIX}")
-    warn_once(f"{name} is not in UTF-8, and is read as Windows-1252. If that is wrong: {_FIX}")
-    return "cp1252"

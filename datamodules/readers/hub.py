@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from mmrl.utils.blame import needed, raise_if_ours
+from mmrl.utils.blame import needed, raise_if_internal
 from mmrl.utils.errors import ConfigError, brief, require
 
 from .arrow import first_row
@@ -30,7 +30,7 @@ def load_dataset(name: str, subset: str, split: str) -> "DatasetRecords":
         else:
             loaded = datasets.load_dataset(name, subset or None, split=split or None)
     except Exception as error:  # the Hub client has errors of many kinds, with no common base
-        raise_if_ours(f"Loading the dataset {reference!r}", error)
+        raise_if_internal(f"Loading the dataset {reference!r}", error)
         raise ConfigError(
             f"Cannot load the dataset {reference!r} ({brief(error)}). Give a data file, a folder of them, or a "
             "Hugging Face dataset as name@split, such as hiyouga/geometry3k@train."

@@ -1,4 +1,4 @@
-"""What JSON and CSV files share: one pass finds where each record lies, and a record is parsed when asked for."""
+"""The byte-offset index of JSON and CSV files: one pass finds the records, and each is parsed on access."""
 
 from array import array
 from pathlib import Path
@@ -10,7 +10,7 @@ from mmrl.utils.errors import ConfigError, RecordError, brief, require
 from ..limits import MAX_RECORD_BYTES, TOO_LARGE
 
 
-class TextRecords:
+class IndexedRecords:
     """Records in a text file, at 32 bytes of memory each.
 
     Args:

@@ -11,7 +11,7 @@ from mmrl.utils.errors import RecordError
 
 from ..limits import MAX_NESTING, MAX_RECORD_BYTES, TOO_DEEP, TOO_LARGE
 from .encoding import CHUNK, lines
-from .indexed_file import TextRecords
+from .indexed_file import IndexedRecords
 
 _BETWEEN = re.compile(r"[ \t\r\n,]*")
 
@@ -31,7 +31,7 @@ def _float(text: str) -> float:
 
 
 _DECODER = json.JSONDecoder(parse_float=_float, strict=False)
-_SKIMMER = json.JSONDecoder(parse_float=len, parse_int=len, strict=False)
+_SCANNER = json.JSONDecoder(parse_float=len, parse_int=len, strict=False)
 
 
 def parse_json(text: str) -> Any:
@@ -52,7 +52,7 @@ def parse_json(text: str) -> Any:
     return value
 
 
-class JsonRecords(TextRecords):
+class JsonRecords(IndexedRecords):
     """The contents decide between the forms, since either is often saved under the other's suffix."""
 
     def __init__(self, name: Path, path: Path) -> None:
@@ -83,15 +83,15 @@ class JsonRecords(TextRecords):
                 continue
             if self.is_array and closed and at < len(window):
                 raise RecordError(f"{self.name}:{line}: text follows the end of the array. Keep one array in a file.")
-            fault = None
+            failure = None
             try:
-                end = _SKIMMER.raw_decode(window, at)[1]
+                end = _SCANNER.raw_decode(window, at)[1]
             except RecursionError:
                 raise RecordError(f"{self.name}:{line}: {TOO_DEEP}") from None
             except json.JSONDecodeError as error:
-                fault, end = error, len(window)
+                failure, end = error, len(window)
             if end == len(window):  # the value may go on past the window
-                stops_early = fault and fault.pos < end - 16 and not fault.msg.startswith("Unterminated")
+                stops_early = failure and failure.pos < end - 16 and not failure.msg.startswith("Unterminated")
                 if not stops_early and end - at > MAX_RECORD_BYTES:
                     raise RecordError(f"{self.name}:{line}: {TOO_LARGE}")
                 if not stops_early and (more := file.read(max(CHUNK, end - at))):
@@ -99,12 +99,12 @@ class JsonRecords(TextRecords):
                     continue
                 if at == end and closed:
                     return
-                if fault:
-                    line += window.count("\n", at, fault.pos)
-                    cause = fault.msg if stops_early else "it ends too soon"
+                if failure:
+                    line += window.count("\n", at, failure.pos)
+                    cause = failure.msg if stops_early else "it ends too soon"
                     raise RecordError(
                         f"{self.name}:{line}: the JSON is broken here ({cause}), "
-                        "so no later record can be found. Correct it, or fetch the file again."
+                        "so no later record can be found. Correct it, or download the file again."
                     )
             self.spans.extend((offset + at, end - at, line, crc32(window[at:end].encode("latin-1"))))
             at = end
@@ -122,6 +122,6 @@ class JsonRecords(TextRecords):
             raise
         except ValueError as error:
             if text.lstrip().startswith(("//", "/*", "#", "```")):
-                raise RecordError("this line is a comment or a code fence, and not JSON. Take it out.") from None
+                raise RecordError("this line is a comment or a code fence, and not JSON. Remove it.") from None
             cause = f"{error.msg}, at character {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
             raise RecordError(f"this line cannot be read ({cause}). Write one JSON object on each line.") from None

@@ -137,16 +137,18 @@ def _open(file: Path, columns: Columns, encoding: str | None) -> Records:
     try:
         with file.open("rb") as opened:
             head = opened.read(64)
-        for mark, fault in _NOT_DATA.items():
-            if head.startswith(mark):
-                raise RecordError(f"{file} {fault}")
+        for magic, problem in _NOT_DATA.items():
+            if head.startswith(magic):
+                raise RecordError(f"{file} {problem}")
         suffix = _suffix(file)
         if suffix in (".parquet", ".arrow") or head.startswith(b"PAR1"):
             return ArrowRecords(file, is_parquet=suffix != ".arrow")
         text = as_utf8(file, encoding)
         with text.open("rb") as opened:
-            starts_as_json = opened.read(4096).lstrip(b"\xef\xbb\xbf \t\r\n")[:1] in (b"{", b"[")
-        if suffix in _JSON or (starts_as_json and suffix not in _FILE_TYPES):
+            head = opened.read(4096).lstrip(b"\xef\xbb\xbf \t\r\n")
+        if b"\0" in head[:4]:
+            raise RecordError(f"{file} is not text. If it is UTF-16, set --data.encoding to utf-16-le or utf-16-be.")
+        if suffix in _JSON or (head.startswith((b"{", b"[")) and suffix not in _FILE_TYPES):
             return JsonRecords(file, text)
         return CsvRecords(file, text, columns)
     except OSError as error:

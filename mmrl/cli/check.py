@@ -20,15 +20,15 @@ examples:
   mmrl check new.jsonl --config run.yaml   another file, with that run's settings
 
 A --config takes --model.* and --data.* options after it, as in `mmrl fit`. The exit status is 1 if a record is bad."""
-_OF_A_RUN = ("--config", "-c", "--model", "--data", "--trainer", "--seed_everything")
+_RUN_OPTIONS = ("--config", "-c", "--model", "--data", "--trainer", "--seed_everything")
 # The machine that checks need not be the one that trains.
-_ON_THIS_MACHINE = {"accelerator": "cpu", "devices": "1", "num_nodes": "1", "strategy": "auto", "logger": "false"}
+_LOCAL_TRAINER = {"accelerator": "cpu", "devices": "1", "num_nodes": "1", "strategy": "auto", "logger": "false"}
 _DATA_OPTIONS = ("media_root", "columns", "encoding", "fetch_urls")
 
 
 def run(words: list[str]) -> None:
     """Check the data that a command line names, print what was found, and exit with 1 if any record is bad."""
-    args, of_run = _parse(words)
+    args, run_args = _parse(words)
     out = sys.stdout
     problems: list[dict[str, str]] = []
 
@@ -38,7 +38,7 @@ def run(words: list[str]) -> None:
             import_module("tqdm").tqdm.write(_printable(f"{problem['record']}: {problem['message']}"), out)
 
     with redirect_stdout(sys.stderr):  # so that a reward's own prints cannot spoil the JSON
-        module, data = _build(args, of_run)
+        module, data = _build(args, run_args)
         # A source that serves two splits is checked once.
         sources = {"train": args.file} if args.file else {k: v for k, v in data.sources.items() if v is not None}
         sources = {k: v for n, (k, v) in enumerate(sources.items()) if v not in list(sources.values())[:n]}
@@ -74,44 +74,44 @@ def _parse(words: list[str]) -> tuple[Namespace, list[str]]:
     add("--config", metavar="FILE_OR_RECIPE", help="check the data as this run would use them")
     add("--media_root", metavar="DIR", help="where relative media paths start (default: the file's folder)")
     add("--columns", metavar="MAP", help="your own column names, such as '{prompt: query, answer: label}'")
-    add("--encoding", metavar="NAME", help="that of a text file that is not in UTF-8")
+    add("--encoding", metavar="NAME", help="the encoding of a text file that is not in UTF-8")
     add("--fetch_urls", nargs="?", const="true", choices=["true", "false"], help="download media that are URLs")
     add("--workers", type=int, metavar="N", help="processes that decode media (default: one a core, up to 16)")
     add("--try_rewards", type=int, metavar="N", help="records of each split to try the rewards on (default: 32)")
     add("--json", action="store_true", help='print {"records": N, "problems": [{"record": ..., "message": ...}]}')
-    own, of_run, rest = [], [], iter(words)
+    own, run_args, rest = [], [], iter(words)
     for word in rest:
-        if word.partition("=")[0].partition(".")[0] in _OF_A_RUN:
-            of_run += [word] if "=" in word else [word, next(rest, "")]
+        if word.partition("=")[0].partition(".")[0] in _RUN_OPTIONS:
+            run_args += [word] if "=" in word else [word, next(rest, "")]
         else:
             own.append(word)
     args, unknown = parser.parse_known_args(own)
     reject_unknown("check", unknown, vars(args), "mmrl check takes one FILE, but also got {!r}. Put a glob in quotes.")
     require(
-        bool(args.file or of_run), "There is nothing to check. Give a file, or a --config. See `mmrl check --help`."
+        bool(args.file or run_args), "There is nothing to check. Give a file, or a --config. See `mmrl check --help`."
     )
     require(min(args.workers or 0, args.try_rewards or 0) >= 0, "--workers and --try_rewards must not be negative.")
     for name in _DATA_OPTIONS:
-        of_run += [] if getattr(args, name) is None else [f"--data.{name}", getattr(args, name)]
-    args.with_model = any(word.startswith(("--model", "--config", "-c")) for word in of_run)
+        run_args += [] if getattr(args, name) is None else [f"--data.{name}", getattr(args, name)]
+    args.with_model = any(word.startswith(("--model", "--config", "-c")) for word in run_args)
     require(args.with_model or not args.try_rewards, "--try_rewards needs the rewards of a run. Give its --config.")
-    return args, of_run
+    return args, run_args
 
 
-def _build(args: Namespace, of_run: list[str]) -> tuple[Any, Any]:
+def _build(args: Namespace, run_args: list[str]) -> tuple[Any, Any]:
     """The LightningModule, if a run was described, and the DataModule."""
     datamodules = import_module("mmrl.datamodules")
-    if not of_run:
+    if not run_args:
         return None, datamodules.VideoDataModule()
     try:
         if args.with_model:
-            here = [word for name, value in _ON_THIS_MACHINE.items() for word in (f"--trainer.{name}", value)]
-            cli = import_module("mmrl.cli.trainer").TrainerCLI(None, [*of_run, *here])
+            here = [word for name, value in _LOCAL_TRAINER.items() for word in (f"--trainer.{name}", value)]
+            cli = import_module("mmrl.cli.trainer").TrainerCLI(None, [*run_args, *here])
             module, data = cli.model, cli.datamodule
         else:
             parser = import_module("jsonargparse").ArgumentParser(exit_on_error=False, allow_abbrev=False)
             parser.add_subclass_arguments(datamodules.ImageDataModule, "data")
-            config = parser.parse_args(["--data", "mmrl.datamodules.VideoDataModule", *of_run])
+            config = parser.parse_args(["--data", "mmrl.datamodules.VideoDataModule", *run_args])
             module, data = None, parser.instantiate(config).data
     except (ArgumentError, ValueError) as error:
         if isinstance(error, MMRLError):
@@ -134,7 +134,7 @@ def _check(module: Any, data: Any, split: str, args: Namespace, report: Callable
         return 0, [f"\n{name}: cannot be opened"]
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     workers = min(cores, 16, len(dataset) // 8) if args.workers is None else args.workers
-    total = checking.Findings()
+    total = checking.DatasetStats()
     with import_module("tqdm").tqdm(total=len(dataset), desc=name, unit=" records", disable=None, leave=False) as bar:
         for found in checking.inspect_records(dataset, workers):
             report(found.problems)
@@ -142,11 +142,11 @@ def _check(module: Any, data: Any, split: str, args: Namespace, report: Callable
             bar.update(found.records)
     rows = list(_summary(total, preparer and preparer.max_prompt_tokens))
     if module is not None and args.try_rewards != 0:
-        trial = import_module("mmrl.datamodules.check.rewards").try_rewards(
+        scored = import_module("mmrl.datamodules.check.rewards").try_rewards(
             module.rewards, dataset, args.try_rewards or 32
         )
-        report(trial.problems)
-        rows += [("reward", line) for line in trial.lines()]
+        report(scored.problems)
+        rows += [("reward", line) for line in scored.lines()]
     heading = f"\n{name}: {total.records:,} records, {len(total.problems):,} bad"
     return total.records, [heading, *(f"  {title:<15}{text}" for title, text in rows)]
 
@@ -157,8 +157,8 @@ def _summary(found: Any, limit: int | None) -> Iterator[tuple[str, str]]:
     for title, counts in [
         ("image size", found.image_sizes),
         ("frame size", found.frame_sizes),
-        ("frames taken", found.frame_counts),
-        ("seconds", found.clip_seconds),
+        ("frames sampled", found.frame_counts),
+        ("seconds", found.video_seconds),
     ]:
         if counts:
             yield title, _range(counts)
@@ -185,5 +185,5 @@ def _range(counts: Counter[Any]) -> str:
 
 
 def _printable(text: str) -> str:
-    """A record's own text must not steer the terminal."""
+    """Escape control characters, so that a record's text cannot drive the terminal."""
     return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)

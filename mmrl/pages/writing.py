@@ -2,7 +2,6 @@
 
 import base64
 import math
-import os
 import re
 from functools import cache
 from itertools import zip_longest
@@ -12,6 +11,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from mmrl.records.thumbnails import Preview
+from mmrl.utils.files import atomic_write
 from mmrl.utils.formats import FORMAT_VERSION
 
 # What a browser would drop or obey, and what UTF-8 cannot hold.
@@ -26,13 +26,8 @@ def render(template: str, **values: Any) -> str:
 
 def write_whole(path: Path, text: str) -> None:
     """Replace a file in one step, so that a reader never finds half of it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{os.getpid()}.partial")
-    try:
-        partial.write_text(text, "utf-8")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with atomic_write(path) as temporary:
+        temporary.write_text(text, "utf-8")
 
 
 def pictures(preview: Preview) -> list[dict[str, Any]]:

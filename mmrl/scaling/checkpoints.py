@@ -4,7 +4,6 @@ One rank, or DDP, writes a file. FSDP writes a folder: ``meta.pt`` has all but t
 folder beside it that has those, in torch's distributed format.
 """
 
-import os
 import pickle
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,6 +21,7 @@ from torch.distributed.tensor import DTensor
 
 from mmrl.scaling.sharding import shard_like
 from mmrl.utils.errors import ConfigError, MMRLError, brief, require
+from mmrl.utils.files import atomic_write
 from mmrl.utils.formats import check_format
 
 _INDEX = "meta.pt"
@@ -44,14 +44,8 @@ class CheckpointFiles(TorchCheckpointIO):
 
 
 def _replace(path: Path, content: dict[str, Any]) -> None:
-    partial = path.with_name(f"{path.name}.partial")
-    with _writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
-            torch.save(content, file)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+    with _writing(path), atomic_write(path, f"{path.name}.partial", fsync=True) as partial, partial.open("wb") as file:
+        torch.save(content, file)
 
 
 @contextmanager

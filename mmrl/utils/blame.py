@@ -1,4 +1,4 @@
-"""Tells a fault of mmrl, of its installation or of the machine from a record's, so that no good record is skipped."""
+"""Tells errors of mmrl, its installation or the machine from bad records, so that no good record is skipped."""
 
 import errno
 import traceback
@@ -7,30 +7,30 @@ from contextlib import contextmanager
 
 from mmrl.utils.errors import MMRLError, brief
 
-_OF_THE_MACHINE = {errno.EDQUOT, errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC, errno.ESTALE}
+_SYSTEM_ERRNOS = {errno.EDQUOT, errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC, errno.ESTALE}
 
 
 class InternalError(MMRLError):
-    """A fault of mmrl, of its installation or of the machine. It stops a run that skips bad records too."""
+    """An error of mmrl, its installation or the machine. It stops a run that skips bad records too."""
 
 
 def internal_error(task: str, cause: str, trace: str) -> InternalError:
     """The error for a task such as "Reading the image 'a.png'". Its traceback is a note, which survives pickling."""
     error = InternalError(
-        f"{task} failed ({cause}). The fault is in mmrl, its installation or this machine, and not in the data. "
+        f"{task} failed ({cause}). The cause is in mmrl, its installation or this machine, and not in the data. "
         "Run `pip check`, and see that memory, disk space and open files suffice. MMRL_DEBUG=1 shows the traceback."
     )
     error.add_note(trace)
     return error
 
 
-def ours(task: str, error: BaseException) -> InternalError:
+def as_internal_error(task: str, error: BaseException) -> InternalError:
     """The same, from an exception of this process."""
     return internal_error(task, brief(error), "".join(traceback.format_exception(error)))
 
 
-def raise_if_ours(task: str, error: BaseException, on_good_input: Callable[[], object] | None = None) -> None:
-    """Call this before blaming a record for a library's exception.
+def raise_if_internal(task: str, error: BaseException, on_good_input: Callable[[], object] | None = None) -> None:
+    """Call this before reporting a library's exception as a bad record.
 
     Args:
         task: What was being done.
@@ -39,20 +39,20 @@ def raise_if_ours(task: str, error: BaseException, on_good_input: Callable[[], o
     """
     if (
         isinstance(error, ImportError | MemoryError | NameError | SystemError)
-        or (isinstance(error, OSError) and error.errno in _OF_THE_MACHINE)
+        or (isinstance(error, OSError) and error.errno in _SYSTEM_ERRNOS)
         or (isinstance(error, RuntimeError) and "can't allocate memory" in str(error))  # torch has no type for it
     ):
-        raise ours(task, error) from None
+        raise as_internal_error(task, error) from None
     if on_good_input is not None:
         try:
             on_good_input()
         except Exception as again:
-            raise ours(task, again) from None
+            raise as_internal_error(task, again) from None
 
 
 @contextmanager
 def needed(package: str, task: str) -> Iterator[None]:
-    """Goes round the import of a package that most runs do without, and that a fixed image may lack."""
+    """Wraps the import of a package that most runs do without, and that a container image may lack."""
     try:
         yield
     except ImportError as error:

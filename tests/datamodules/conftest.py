@@ -1,5 +1,5 @@
 import pytest
-from mmrl.datamodules.notices import warn_once
+from mmrl.datamodules.warn_once import warn_once
 
 
 @pytest.fixture(autouse=True)

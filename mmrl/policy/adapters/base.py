@@ -17,7 +17,7 @@ from mmrl.records.clip import Clip
 from mmrl.records.prompt import Prompt
 from mmrl.records.sample import Sample
 from mmrl.records.thumbnails import Preview, size_of
-from mmrl.utils.blame import ours, raise_if_ours
+from mmrl.utils.blame import as_internal_error, raise_if_internal
 from mmrl.utils.errors import RecordError, brief
 
 # How templates and processors refuse a chat or a shape. Any other error is a mismatch between mmrl and transformers.
@@ -54,9 +54,9 @@ class Adapter:
         except Exception as error:
             task = "Preparing a prompt with the model's processor and --model.processor_kwargs"
             if not isinstance(error, _REFUSALS):
-                raise ours(task, error) from None
+                raise as_internal_error(task, error) from None
             kinds = {"video" if isinstance(item, Clip) else "image" for item in media} or {"text"}
-            raise_if_ours(task, error, lambda: [self._process(*_ordinary(kind)) for kind in kinds])
+            raise_if_internal(task, error, lambda: [self._process(*_ordinary(kind)) for kind in kinds])
             sizes = ", ".join("{} x {}".format(*size_of(item)) for item in media) or "none"
             raise RecordError(
                 f"{sample.where}: the model's processor refused this record ({brief(error)}). "

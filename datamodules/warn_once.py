@@ -1,4 +1,4 @@
-"""Remarks on a dataset that would otherwise be made for each of its records."""
+"""Warnings that would otherwise be repeated for each record of a dataset."""
 
 import warnings
 from functools import cache
