@@ -9,16 +9,16 @@ import pyarrow.parquet as pq
 from tests.helpers import picture, write_jsonl
 
 PROBLEMS = [
-    ('What is ∠A, in "degrees"?', "pictures/0.png", "007"),
-    ("Two lines;\nwhich, of the café's?", "pictures/1.png", "1.50"),
-    ("No picture.", None, "zebra"),
+    ('What is ∠A, in "degrees"?', "images/0.png", "007"),
+    ("Two lines;\nwhich, of the café's?", "images/1.png", "1.50"),
+    ("No image.", None, "zebra"),
 ]
 
 
-def write_pictures(folder):
-    (folder / "pictures").mkdir(parents=True, exist_ok=True)
+def write_images(folder):
+    (folder / "images").mkdir(parents=True, exist_ok=True)
     for index in range(2):
-        picture(index, 56, 56).save(folder / f"pictures/{index}.png")
+        picture(index, 56, 56).save(folder / f"images/{index}.png")
     return folder
 
 
@@ -124,7 +124,7 @@ FILE_TYPES = {
 }
 
 
-def essence(samples):
+def model_inputs(samples):
     """What the model and the rewards' reference depend on."""
     return [(each.messages, each.images, each.videos, each.answer) for each in samples]
 

@@ -1,5 +1,4 @@
 import inspect
-import re
 import shlex
 
 import pytest
@@ -9,7 +8,34 @@ from mmrl.datamodules.layouts.fields import FIELDS
 from mmrl.cli.trainer import TrainerCLI
 from tests.helpers import ROOT, doc_commands, doc_examples, picture
 
-DATA, MIGRATING = ((ROOT / f"docs/{name}.md").read_text("utf-8") for name in ("data", "migrating"))
+# What the options of TRL, EasyR1 and verl map to.
+MIGRATED = """
+--data.train train.parquet --data.val val.parquet --data.columns '{prompt: query, answer: label}'
+--data.media_root images --data.prompt_template math.jinja
+--model.processor_kwargs '{size: {shortest_edge: 262144, longest_edge: 4194304}}' --data VideoDataModule --data.fps 2
+--model.max_prompt_tokens 2048 --data.on_bad_record skip --data.shuffle false
+--model.rewards '[score.py:compute_score]' --model.group_size 8 --data.batch_size 64 --model.minibatches 4
+--model.passes 2 --model.micro_batch_tokens 16384 --trainer.max_steps 400 --trainer.max_epochs 15
+--model.max_new_tokens 2048 --model.temperature 1.0
+--model.sampler NativeSampler --model.sampler.top_p 0.99 --model.sampler.top_k 50
+--model.val_samples 4 --model.val_temperature 0.6
+--model.sampler VLLMSampler --model.sampler.gpu_memory_utilization 0.4
+--model.sampler VLLMSampler --model.sampler.tensor_parallel_size 2
+--model.sampler VLLMServerSampler --model.sampler.url http://localhost:8000 --model.kl_coef 0.01
+--model.objective '{class_path: ClippedObjective, init_args: {clip_low: 0.2, clip_high: 0.28, dual_clip: 3}}'
+--model.aggregation TokenMean --model.aggregation SequenceMean --model.aggregation ConstantMean
+--model.advantage UnscaledAdvantage --model.advantage RLOO --model.objective GSPO --model.objective CISPO
+--model.objective SoftSAPO --model.dynamic_sampling true --model.max_sampling_rounds 20
+--model.correction MaskedCorrection --model.correction TruncatedCorrection --model.credit DropTruncatedCredit
+--trainer.callbacks+ ClipCov --trainer.callbacks+ KLCov --trainer.callbacks+ TopEntropyMask
+--trainer.callbacks+ AdaptiveEntropyBonus --model.model_name Qwen/Qwen2.5-VL-3B-Instruct --model.freeze_vision false
+--model.lora '{rank: 16, alpha: 32}' --model.gradient_checkpointing true --model.learning_rate 1e-6
+--model.optimizer torch.optim.AdamW --model.optimizer.weight_decay 0.01 --model.warmup_steps 10 --model.lr_decay cosine
+--model.max_grad_norm 1.0 --trainer.precision bf16-mixed
+--trainer.strategy fsdp --trainer.devices 8 --trainer.num_nodes 2 --trainer.val_check_interval 5
+--trainer.callbacks+ LastCheckpoint --trainer.callbacks.every_n_steps 20 --trainer.default_root_dir runs/mine
+--ckpt_path last.ckpt --seed_everything 1
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -29,10 +55,11 @@ def files(tmp_path, monkeypatch):
 
 
 def test_every_option_and_role_is_on_the_page():
-    assert [name for name in [*inspect.signature(ImageDataModule).parameters, *FIELDS] if f"`{name}`" not in DATA] == []
+    page = (ROOT / "docs/data-reference.md").read_text("utf-8")
+    assert [name for name in [*inspect.signature(ImageDataModule).parameters, *FIELDS] if f"`{name}`" not in page] == []
 
 
-@pytest.mark.parametrize("example", doc_examples("data.md", "yaml"), ids=["columns", "mixing", "template"])
+@pytest.mark.parametrize("example", doc_examples("data.md", "yaml"), ids=["columns", "template", "mixing"])
 def test_the_config_examples(example, mmrl, tmp_path, tiny):
     (tmp_path / "run.yaml").write_text(example)
     status, printed = mmrl("check", "--config", "run.yaml", "--model.model_name", tiny(), "--workers", 0)
@@ -70,7 +97,7 @@ def test_the_command_line_takes_every_option_that_other_trainers_options_map_to(
 
     monkeypatch.setattr(TrainerCLI, "before_instantiate_classes", stop)
     (tmp_path / "last.ckpt").touch()
-    words = shlex.split(" ".join(re.findall(r"`(--[^`]+)`", MIGRATING)))
+    words = shlex.split(MIGRATED)
     with pytest.raises(Parsed) as parsed:
         TrainerCLI("fit", words)
     (config,) = parsed.value.args

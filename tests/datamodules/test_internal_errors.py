@@ -1,4 +1,4 @@
-"""A fault of mmrl, of its installation or of the machine is never a bad record, and so is never skipped."""
+"""An error of mmrl, its installation or the machine is never a bad record, and so is never skipped."""
 
 import errno
 import io
@@ -72,13 +72,13 @@ def on_opening_a_file(action):
     ],
     ids=["absent", "other arguments", "crashes on all", "our mistake", "no memory", "killed", "no descriptors"],
 )
-def test_a_decoder_at_fault_does_not_blame_the_clip(video, in_decoder, code, message):
+def test_a_broken_decoder_is_not_a_bad_video(video, in_decoder, code, message):
     in_decoder(code)
     with pytest.raises(InternalError, match=message):
         load_video(video, decoder="pyav")
 
 
-def test_a_clip_that_alone_crashes_the_decoder_is_a_bad_record(video, in_decoder):
+def test_a_video_that_alone_crashes_the_decoder_is_a_bad_record(video, in_decoder):
     in_decoder(on_opening_a_file("os.abort()"))
     with pytest.raises(RecordError, match=r"cannot be read \(PyAV: crashed\)"):
         load_video(video, decoder="pyav")
@@ -93,7 +93,7 @@ def test_pyav_stands_in_for_a_decord_that_cannot_be_imported(video, in_decoder, 
 
 def test_a_run_that_skips_bad_records_stops_with_the_traceback_from_its_worker(tiny, video, in_decoder):
     in_decoder(on_opening_a_file("file.seek(0)"))
-    samples = [sample("good"), sample("bad", [b"not a picture"]), sample("clip", videos=[video])]
+    samples = [sample("good"), sample("bad", [b"not an image"]), sample("clip", videos=[video])]
     data = VideoDataModule(samples, batch_size=3, num_workers=1, on_bad_record="skip")
     with pytest.raises(InternalError, match="not in the data") as caught:
         fit(make_module(GRPO, tiny()), data=data)
@@ -112,7 +112,7 @@ def encoded(kind):
     return file.getvalue()
 
 
-def test_a_format_that_pillow_was_built_without_does_not_blame_the_image(monkeypatch):
+def test_a_format_that_pillow_was_built_without_is_not_a_bad_image(monkeypatch):
     jpeg, webp = encoded("JPEG"), encoded("WEBP")
     monkeypatch.delattr(Image.core, "jpeg_decoder")
     monkeypatch.setattr(WebPImagePlugin, "SUPPORTED", False)
@@ -124,7 +124,7 @@ def test_a_format_that_pillow_was_built_without_does_not_blame_the_image(monkeyp
         load_image(encoded("PNG")[:500])
 
 
-def test_a_mistake_of_ours_does_not_blame_the_image(monkeypatch):
+def test_a_bug_is_not_a_bad_image(monkeypatch):
     monkeypatch.setattr(images, "_to_8_bit", lambda: 0)
     with pytest.raises(TypeError):
         load_image(Image.new("F", (2, 2)))
@@ -143,7 +143,7 @@ def no_more_open_files():
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
-def test_a_lack_of_descriptors_does_not_blame_the_image(tmp_path):
+def test_a_lack_of_descriptors_is_not_a_bad_image(tmp_path):
     picture(0).save(tmp_path / "a.png")
     with pytest.raises(InternalError, match="Too many open files"), no_more_open_files():
         load_image(tmp_path / "a.png")
@@ -158,7 +158,7 @@ def test_a_failing_mount_is_not_a_missing_file(tmp_path, video, monkeypatch):
 
 
 @pytest.mark.parametrize("error", [pa.ArrowMemoryError("malloc"), pa.ArrowNotImplementedError("zstd not built")])
-def test_pyarrow_at_fault_does_not_call_the_file_damaged(tmp_path, monkeypatch, error):
+def test_a_pyarrow_error_is_not_a_corrupt_file(tmp_path, monkeypatch, error):
     pq.write_table(pa.table({"problem": ["?"]}), tmp_path / "d.parquet")
     monkeypatch.setattr(pq.ParquetFile, "iter_batches", raising(error))
     with pytest.raises(InternalError, match=str(error)):
@@ -166,14 +166,14 @@ def test_pyarrow_at_fault_does_not_call_the_file_damaged(tmp_path, monkeypatch, 
 
 
 @pytest.mark.parametrize("error", [ValueError("always"), TypeError("always"), ImportError("always")])
-def test_a_processor_that_can_prepare_no_clip_does_not_blame_the_record(family, monkeypatch, error):
+def test_a_processor_that_can_prepare_no_video_is_not_a_bad_record(family, monkeypatch, error):
     adapter = load_adapter(family, None)
     monkeypatch.setattr(adapter, "_resized", raising(error))
     with pytest.raises(InternalError, match="always"):
         adapter.prepare(sample("?", [picture(0)], videos=[clip(0)]), [picture(0)], [clip(0)])
 
 
-def test_a_chat_that_the_template_refuses_is_a_bad_record(family):
+def test_a_chat_that_the_template_rejects_is_a_bad_record(family):
     adapter = load_adapter(family, None)
     refusal = "{% if messages[0].content[1].text == 'bad' %}{{ raise_exception('Not this') }}{% endif %}"
     adapter.processor.chat_template = refusal + adapter.processor.chat_template
@@ -181,7 +181,7 @@ def test_a_chat_that_the_template_refuses_is_a_bad_record(family):
         adapter.prepare(sample("bad", [picture(0)]), [picture(0)])
 
 
-def test_a_clip_that_the_processor_refuses_is_a_bad_record(family):
+def test_a_video_that_the_processor_rejects_is_a_bad_record(family):
     empty = clip(0, width=0)
     with pytest.raises(RecordError, match=r"record 'bad': .*refused this record .*0 x 64"):
         load_adapter(family, None).prepare(sample("bad", videos=[empty]), [], [empty])

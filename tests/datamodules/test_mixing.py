@@ -54,12 +54,12 @@ def test_a_dataset_may_have_settings_of_its_own(mix):
         ("a.jsonl", [{"path": "a.jsonl", "weight": 1}], "counts once"),
     ],
 )
-def test_a_mixture_that_cannot_work_is_refused(mix, train, val, message):
+def test_a_mixture_that_cannot_work_is_rejected(mix, train, val, message):
     with pytest.raises(ConfigError, match=message):
         mix(train, val=val)
 
 
-def test_a_dataset_with_no_good_record_is_refused_even_when_bad_ones_are_skipped(mix):
+def test_a_dataset_with_no_good_record_is_rejected_even_when_bad_ones_are_skipped(mix):
     with pytest.raises(RecordError, match=r"Every record that was tried is bad.*a\.jsonl:1: the image 'a0'"):
         mix("a.jsonl", columns={"prompt": "problem", "images": "problem"}, on_bad_record="skip")
 

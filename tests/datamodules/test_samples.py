@@ -35,7 +35,7 @@ def test_each_way_to_write_a_record_gives_the_same_sample(read, record, tmp_path
     assert (found.images, found.answer, found.id) == ([str(tmp_path / "a.png")], "7", "2")
 
 
-def test_several_images_stand_where_their_marks_do_and_other_columns_are_kept(read):
+def test_several_images_stand_where_their_placeholders_do_and_other_columns_are_kept(read):
     found = read({"id": 5, "problem": "<image>What?<image>", "images": ["a.png", "a.png"], "answer": "007", "level": 2})
     assert found.messages[0]["content"] == [IMAGE, TEXT, IMAGE]
     assert (found.id, found.answer, found.columns["level"]) == ("5", "007", 2)
@@ -99,7 +99,7 @@ def test_the_geometry3k_samples_read():
     assert (samples[3].question, samples[3].answer) == ("Find $x$.", "48")
 
 
-def test_the_digit_splits_share_no_picture_and_hold_every_digit():
+def test_the_digit_splits_share_no_image_and_hold_every_digit():
     splits = [list(read_samples(f"builtin:digits@{split}")) for split in ("train", "val", "test")]
     assert [{each.answer for each in split} for split in splits] == [set("0123456789")] * 3
     assert len({each.images[0].tobytes() for split in splits for each in split}) == 1797

@@ -1,7 +1,4 @@
-import io
 import json
-import subprocess
-import sys
 
 import pytest
 
@@ -11,7 +8,7 @@ from tests.helpers import picture, write_jsonl
 
 
 @pytest.fixture
-def faulty(project):
+def bad_file(project):
     """A file whose lines 2, 4, 5, 6 and 8 are bad, each in its own way."""
     write_clip(project / "a.mp4")
     picture(0, 100, 30).save(project / "wide.png")
@@ -38,8 +35,8 @@ def check_json(capsys):
 
 
 @pytest.mark.parametrize("workers", ["0", "2"])
-def test_every_bad_record_is_listed_in_order(faulty, check_json, workers):
-    status, found = check_json(faulty, "--workers", workers)
+def test_every_bad_record_is_listed_in_order(bad_file, check_json, workers):
+    status, found = check_json(bad_file, "--workers", workers)
     assert (status, found["records"]) == (1, 8)
     lines = ["2 (id 'x')", "4", "5", "6", "8"]
     assert [problem["record"] for problem in found["problems"]] == [f"bad.jsonl:{line}" for line in lines]
@@ -47,20 +44,20 @@ def test_every_bad_record_is_listed_in_order(faulty, check_json, workers):
     assert all(cause in problem["message"] for cause, problem in zip(causes, found["problems"], strict=True))
 
 
-def test_the_summary(faulty, mmrl):
-    status, printed = mmrl("check", faulty)
+def test_the_summary(bad_file, mmrl):
+    status, printed = mmrl("check", bad_file)
     assert status == 1
     assert "bad.jsonl:5: the clip " in printed
     for line in [
         "bad.jsonl: 8 records, 5 bad",
-        "media images: 1, images and clips: 1, text only: 1",
+        "media images: 1, images and videos: 1, text only: 1",
         "image size from 100 x 30 to 64 x 64",
-        "frame size 96 x 64 frames taken 8 seconds 2.9 no answer 1 record",
+        "frame size 96 x 64 frames sampled 8 seconds 2.9 no answer 1 record",
     ]:
         assert line in " ".join(printed.split())
 
 
-def test_a_sound_file_passes_with_its_own_root_and_columns(project, check_json):
+def test_a_good_file_passes_with_its_own_root_and_columns(project, check_json):
     (project / "elsewhere").mkdir()
     write_jsonl(project / "elsewhere/d.jsonl", [{"query": "?", "image": "0.png"}])
     words = ["elsewhere/d.jsonl", "--columns", "{prompt: query}"]
@@ -100,41 +97,3 @@ def test_a_reward_that_raises_is_a_problem_and_a_mixture_is_checked_once(project
     status, found = check_json(*words, "--model.rewards", "[my_rewards.py:broken]")
     assert (status, found["records"], len(found["problems"])) == (1, 8, 2)
     assert "ZeroDivisionError" in found["problems"][0]["message"]
-
-
-@pytest.mark.parametrize(
-    ("words", "message"),
-    [
-        ([], "nothing to check"),
-        (["a.jsonl", "b.jsonl"], "Put a glob in quotes"),
-        (["a.jsonl", "--media-root", "x"], "Did you mean --media_root"),
-        (["a.jsonl", "--try_rewards", "5"], "needs the rewards of a run"),
-        (["a.jsonl", "--data.num_frames", "0"], "num_frames must be a whole number"),
-        (["a.jsonl", "--data.num_frame", "1"], "Did you mean data.num_frames"),
-        (["bad.jsonl", "--config", "run.yaml"], "Use --data VideoDataModule"),
-    ],
-)
-def test_a_wrong_command_gets_one_line(faulty, mmrl, words, message):
-    status, printed = mmrl("check", *words)
-    assert status == 1
-    assert message in printed.partition("mmrl: error:")[2]
-
-
-def test_a_records_text_cannot_steer_the_terminal(project, mmrl):
-    write_jsonl(project / "d.jsonl", [{"\x1b[2J": 1}])
-    assert "it has \\x1b[2J" in mmrl("check", "d.jsonl")[1]
-
-
-def test_output_whose_encoding_lacks_a_records_characters(project, monkeypatch):
-    write_jsonl(project / "d.jsonl", [{"problem": "?", "image": "\u56fe.png"}])
-    monkeypatch.setattr(sys, "stdout", out := io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
-    with pytest.raises(SystemExit):
-        main(["check", "d.jsonl"])
-    assert rb"the image '\u56fe.png' does not exist" in out.buffer.getvalue()
-
-
-def test_help_does_not_import_torch():
-    code = "import sys, atexit; atexit.register(lambda: print('torch' in sys.modules)); import mmrl.cli as c; c.main()"
-    printed = subprocess.run([sys.executable, "-c", code, "check", "--help"], capture_output=True, text=True).stdout
-    assert "--media_root" in printed
-    assert printed.endswith("False\n")

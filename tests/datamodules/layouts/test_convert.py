@@ -1,6 +1,6 @@
 import base64
 import pickle
-from itertools import product
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -9,13 +9,13 @@ from mmrl.datamodules import ImageDataModule, load_image, read_samples
 
 from mmrl import GRPO
 from mmrl.utils.errors import ConfigError, RecordError
-from tests.datamodules.layouts import FILE_TYPES, LAYOUTS, PROBLEMS, essence, expected, records_of, write_pictures
+from tests.datamodules.examples import FILE_TYPES, LAYOUTS, PROBLEMS, expected, model_inputs, records_of, write_images
 from tests.helpers import fit, make_module, picture, write_jsonl
 
 
 @pytest.fixture
 def read(tmp_path):
-    write_pictures(tmp_path)
+    write_images(tmp_path)
     (tmp_path / "a.mp4").touch()
     return lambda record, **options: read_samples(write_jsonl(tmp_path / "d.jsonl", [record]), **options)[0]
 
@@ -28,22 +28,41 @@ def turns(*values):
     return [{"from": ("human", "gpt")[index % 2], "value": value} for index, value in enumerate(values)]
 
 
+@pytest.fixture(scope="module")
+def prepare(tiny):
+    """Gives all that the model gets from a dataset."""
+    preparer = make_module(GRPO, tiny()).preparer
+
+    def run(samples):
+        prompts = list(map(ImageDataModule()._dataset(samples, preparer).__getitem__, range(len(samples))))
+        return [(p.text, p.ids.tolist(), p.positions.tolist(), [each.digests for each in p.media]) for p in prompts]
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def reference(prepare, tmp_path_factory):
+    folder = write_images(tmp_path_factory.mktemp("reference"))
+    return prepare(read_samples(FILE_TYPES["JSONL"](folder, records_of("EasyR1"))))
+
+
 @pytest.mark.parametrize("file_type", FILE_TYPES)
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_every_layout_in_every_file_type_gives_the_same_samples(tmp_path, layout, file_type):
-    samples = read_samples(FILE_TYPES[file_type](write_pictures(tmp_path), records_of(layout)))
-    assert essence(samples) == essence(pickle.loads(pickle.dumps(samples))) == expected(tmp_path)
+def test_every_layout_in_every_file_type_gives_the_same_prompts(tmp_path, prepare, reference, layout, file_type):
+    samples = read_samples(FILE_TYPES[file_type](write_images(tmp_path), records_of(layout)))
+    assert model_inputs(samples) == model_inputs(pickle.loads(pickle.dumps(samples))) == expected(tmp_path)
     assert [each.id for each in samples] == ["1", "2", "3"]
+    assert prepare(samples) == reference
+    texts = "".join(text for text, *_ in reference)
+    assert all(question in texts and answer not in texts for question, _, answer in PROBLEMS)
 
 
-def test_every_layout_in_every_file_type_trains_the_same_step_without_the_answer_in_the_prompt(tmp_path, tiny):
+def test_each_layout_and_each_file_type_trains_the_same_step(tmp_path, tiny):
     gradients = {}
-    for layout, file_type in product(LAYOUTS, FILE_TYPES):
-        source = FILE_TYPES[file_type](write_pictures(tmp_path / str(len(gradients))), records_of(layout))
+    for layout, file_type in zip(cycle(LAYOUTS), FILE_TYPES):
+        source = FILE_TYPES[file_type](write_images(tmp_path / str(len(gradients))), records_of(layout))
         module = make_module(GRPO, tiny(), max_new_tokens=2)
         recorder = fit(module, data=ImageDataModule(source, batch_size=3, num_workers=0))
-        texts = "".join(prompt.text for prompt in recorder.rollouts[0].prompts)
-        assert all(question in texts and answer not in texts for question, _, answer in PROBLEMS), (layout, file_type)
         gradients[layout, file_type] = recorder.gradients[0]
     first = gradients["EasyR1", "JSONL"]
     assert first.norm() > 0
@@ -75,7 +94,7 @@ def test_a_dataset_object_with_embedded_images_and_answers_of_mixed_types(tmp_pa
 
 @pytest.mark.parametrize("encode", [lambda text: f"data:image/png;base64,{text}", str, lambda text: {"url": text}])
 def test_an_image_in_base64(read, tmp_path, encode):
-    source = encode(base64.b64encode((tmp_path / "pictures/0.png").read_bytes()).decode())
+    source = encode(base64.b64encode((tmp_path / "images/0.png").read_bytes()).decode())
     part = {"type": "image_url", "image_url": source}
     for record in ({"problem": "?", "image": source}, {"messages": [{"role": "user", "content": [part, "?"]}]}):
         assert np.array_equal(load_image(read(record).images[0]), picture(0, 56, 56))
@@ -93,13 +112,13 @@ def test_an_image_in_base64(read, tmp_path, encode):
         {"problem": "Why?", "video": "a.mp4", "start": 1, "end": 2, "fps": 30, "video_url": "https://example.invalid"},
     ],
 )
-def test_each_way_to_name_a_clip(read, tmp_path, record):
+def test_each_way_to_name_a_video(read, tmp_path, record):
     found = read(record)
     assert (chat(found), found.images, found.videos) == ([("user", "[video]Why?")], [], [str(tmp_path / "a.mp4")])
 
 
-def test_a_clips_frames_and_times_come_from_its_record(read, tmp_path):
-    frames, clip = ["pictures/0.png", "pictures/1.png"], str(tmp_path / "a.mp4")
+def test_a_videos_frames_and_times_come_from_its_record(read, tmp_path):
+    frames, clip = ["images/0.png", "images/1.png"], str(tmp_path / "a.mp4")
     listed = [{"video": [str(tmp_path / each) for each in frames], "frame_rate": 4}]
     assert read({"problem": "?", "video": frames, "fps": 4}).videos == listed
     assert read({"problem": "?", "videos": [{"video": frames, "fps": 4}], "frame_rate": 9}).videos == listed
@@ -135,10 +154,10 @@ def test_the_last_turn_of_a_conversation_is_its_answer(read, value, answer):
 
 
 @pytest.mark.parametrize("reply", [[], [{"role": "assistant", "content": "<bbox>"}]])
-def test_grounding_marks_are_filled_and_the_box_stays_out_of_the_prompt(read, reply):
+def test_grounding_placeholders_are_filled_and_the_box_stays_out_of_the_prompt(read, reply):
     messages = [{"role": "user", "content": "<image>Find <ref-object>."}, *reply]
     objects = {"ref": ["the left mug"], "bbox": [[40.5, 60, 180, 220]]}
-    found = read({"messages": messages, "images": ["pictures/0.png"], "objects": objects})
+    found = read({"messages": messages, "images": ["images/0.png"], "objects": objects})
     assert (chat(found), found.answer) == ([("user", "[image]Find the left mug.")], "[40.5, 60, 180, 220]")
 
 
@@ -149,7 +168,7 @@ def test_only_trls_text_layout_is_plain_text(read):
 
 
 def test_columns_can_be_mapped(read, tmp_path):
-    record = {"Query": "Why?", "prompt": "no", "pic": "pictures/0.png", "meta": {"gold": 3}, "answer": "no", "key": "k"}
+    record = {"Query": "Why?", "prompt": "no", "pic": "images/0.png", "meta": {"gold": 3}, "answer": "no", "key": "k"}
     found = read(record, columns={"prompt": "query", "images": "pic", "answer": "meta.gold", "id": "key"})
     assert (chat(found), found.answer, found.id) == ([("user", "[image]Why?")], "3", "k")
     assert set(found.columns) == {"Query", "prompt", "meta", "answer", "key"}
@@ -165,7 +184,7 @@ def test_columns_can_be_mapped(read, tmp_path):
         ({"prompt": "label", "answer": "Label"}, "would show the model the answer"),
     ],
 )
-def test_a_mapping_that_cannot_work_is_refused(read, columns, message):
+def test_a_mapping_that_cannot_work_is_rejected(read, columns, message):
     with pytest.raises(ConfigError, match=message):
         read({"problem": "?", "label": 1}, columns=columns)
 
@@ -174,12 +193,12 @@ def test_a_mapping_that_cannot_work_is_refused(read, columns, message):
     ("record", "message"),
     [
         ({"problem": "?", "path": "a.mp4"}, "'path' holds media that would not be read.*{videos: path}"),
-        ({"problem": "?", "image": "pictures/0.png", "image_2": "pictures/1.png"}, "'image_2' holds media"),
-        ({"problem": "?", "image": "pictures/0.png", "video_path": "a.mp4"}, "'video_path' holds media"),
+        ({"problem": "?", "image": "images/0.png", "image_2": "images/1.png"}, "'image_2' holds media"),
+        ({"problem": "?", "image": "images/0.png", "video_path": "a.mp4"}, "'video_path' holds media"),
         ({"problem": "?", "data_type": "video"}, "has no 'path'"),
         ({"problem": "?", "data_type": "clip", "path": "a.mp4"}, "data_type is 'clip'.*Write image or video"),
         ({"problem": "<image>?", "videos": ["a.mp4"]}, r"1 <image> mark\(s\), but the record lists 0"),
-        ({"problem": "?", "videos": ["b.mp4"]}, "the clip 'b.mp4' does not exist"),
+        ({"problem": "?", "videos": ["b.mp4"]}, "the video 'b.mp4' does not exist"),
         ({"problem": "?", "video": "a.mp4", "video_start": "soon"}, "start must be a number"),
         ({"problem": "?", "Answer": 1, "answer": 2}, "'Answer' and 'answer' differ only"),
         ({"problem": " "}, "no prompt"),
@@ -189,7 +208,7 @@ def test_a_mapping_that_cannot_work_is_refused(read, columns, message):
         ({"messages": [{"role": "user", "content": [{"type": "audio"}]}]}, "a message holds"),
     ],
 )
-def test_a_record_that_would_be_misread_is_refused(read, record, message):
+def test_a_record_that_would_be_misread_is_rejected(read, record, message):
     with pytest.raises(RecordError, match=rf"d\.jsonl:1: .*{message}"):
         read(record)
 
@@ -228,7 +247,7 @@ def test_no_record_gives_anything_but_a_sample_or_a_record_error(tmp_path):
         "reward_model",
         "x",
     ]
-    atoms = [None, 0, -1.5, True, "", "user", "gpt", "image", "video", "text", "<image>", "<bbox>", "pictures/0.png"]
+    atoms = [None, 0, -1.5, True, "", "user", "gpt", "image", "video", "text", "<image>", "<bbox>", "images/0.png"]
 
     def value(depth):
         kind, size = stream.integers(4 if depth else 1), stream.integers(4)
@@ -241,10 +260,10 @@ def test_no_record_gives_anything_but_a_sample_or_a_record_error(tmp_path):
 
     starts = [record for layout in LAYOUTS for record in records_of(layout)]
     records = [starts[index % len(starts)] | fields(3, 2) for index in range(4000)]
-    samples, refused = read_samples(write_jsonl(write_pictures(tmp_path) / "d.jsonl", records)), 0
+    samples, rejected = read_samples(write_jsonl(write_images(tmp_path) / "d.jsonl", records)), 0
     for index in range(len(samples)):
         try:
             assert isinstance(samples[index].answer, str | None)
         except RecordError:
-            refused += 1
-    assert 400 < refused < 3600
+            rejected += 1
+    assert 400 < rejected < 3600

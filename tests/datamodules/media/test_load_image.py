@@ -16,7 +16,7 @@ def encoded(image, kind="PNG", **options):
     return buffer.getvalue()
 
 
-def test_every_kind_of_source_gives_the_same_picture(tmp_path):
+def test_every_kind_of_source_gives_the_same_image(tmp_path):
     image, path = picture(0), tmp_path / "a.png"
     image.save(path)
     data = path.read_bytes()
@@ -64,7 +64,7 @@ def test_every_mode_becomes_rgb_as_it_would_look(data, expected):
 
 
 @pytest.mark.parametrize("keep", [0, 500])
-def test_an_empty_or_cut_file_is_named(tmp_path, keep):
+def test_an_empty_or_truncated_file_is_named(tmp_path, keep):
     (tmp_path / "cut.png").write_bytes(encoded(picture(0))[:keep])
     with pytest.raises(RecordError, match=r"cut\.png' cannot be read"):
         load_image(tmp_path / "cut.png")
@@ -72,7 +72,7 @@ def test_an_empty_or_cut_file_is_named(tmp_path, keep):
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("side", [12_500, 60_000])
-def test_an_enormous_image_is_refused_from_its_header(side):
+def test_an_enormous_image_is_rejected_from_its_header(side):
     with pytest.raises(RecordError, match="over the limit of 150,000,000 pixels"):
         load_image(f"P5 {side} {side} 255\n".encode())
 

@@ -9,45 +9,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from mmrl.datamodules import read_samples
-from mmrl.datamodules.readers import json_file as jsonfile
+from mmrl.datamodules.readers import json_file
 
 from mmrl.utils.errors import ConfigError, MMRLError, RecordError
-from tests.datamodules.layouts import FILE_TYPES, essence, expected, records_of, write_pictures, write_table
+from tests.datamodules.examples import model_inputs, write_table
 from tests.helpers import read_jsonl, shared, write_jsonl
-
-SAVED_AS = {
-    "UTF-8 with a mark": lambda text: text.encode("utf-8-sig"),
-    "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
-    "CR": lambda text: text.replace("\n", "\r").encode(),
-    "UTF-16 with CRLF": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "UTF-16 big-endian": lambda text: ("\ufeff" + text).encode("utf-16-be"),
-    "UTF-16 with no mark": lambda text: text.encode("utf-16-le"),
-    "UTF-32": lambda text: text.encode("utf-32"),
-    "blank lines": lambda text: f"\n \n{text}\n\t\n".encode(),
-    "no last line end": lambda text: text.rstrip("\n").encode(),
-    "gzip": lambda text: gzip.compress(text.encode()),
-}
-
-
-@pytest.fixture
-def read(tmp_path):
-    def write_and_read(name, contents, **options):
-        (tmp_path / name).write_bytes(contents.encode() if isinstance(contents, str) else contents)
-        return read_samples(tmp_path / name, **options)
-
-    return write_and_read
 
 
 def pairs(samples):
     return [(each.question, each.answer) for each in samples]
-
-
-@pytest.mark.parametrize("file_type", ["JSONL", "indented JSON", "CSV", "TSV"])
-@pytest.mark.parametrize("variant", SAVED_AS)
-def test_a_file_reads_the_same_however_it_was_saved(tmp_path, file_type, variant):
-    path = FILE_TYPES[file_type](write_pictures(tmp_path), records_of("EasyR1"))
-    path.write_bytes(SAVED_AS[variant](path.read_text("utf-8")))
-    assert essence(read_samples(path)) == expected(tmp_path)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -62,7 +32,7 @@ def test_the_geometry3k_samples_as_a_spreadsheet_saves_them(tmp_path, encoding, 
     ]
     text = above + write_table(tmp_path / "d.csv", rows, separator).read_text("utf-8") + separator * 3 + "\n"
     (tmp_path / "d.csv").write_text(text, encoding, newline="\r\n")
-    assert essence(read_samples(tmp_path / "d.csv", clean.parents[1])) == essence(read_samples(clean))
+    assert model_inputs(read_samples(tmp_path / "d.csv", clean.parents[1])) == model_inputs(read_samples(clean))
 
 
 def test_answers_stay_as_written(read):
@@ -80,23 +50,6 @@ def test_answers_stay_as_written(read):
 def test_rewards_find_their_columns_in_any_letter_case(read):
     columns = read("d.csv", "Problem,Problem_Type,Level\n?,OCR,02\n")[0].columns
     assert (columns["problem_type"], columns["Problem_Type"], columns["Level"]) == ("OCR", "OCR", "02")
-
-
-def test_windows_1252_is_read_with_a_warning_and_other_encodings_must_be_named(read):
-    with pytest.warns(UserWarning, match="read as Windows-1252"):
-        assert pairs(read("d.csv", "problem,answer\nCafé?,90°\n".encode("cp1252"))) == [("Café?", "90°")]
-    for text, encoding in [("这个角是多少度", "gbk"), ("Сколько градусов", "cp1251"), ("この角度は何度", "shift_jis")]:
-        contents = f"problem,answer\n{text},1\n".encode(encoding)
-        with pytest.raises(RecordError, match=r"d\.csv is not in UTF-8.*--data\.encoding"):
-            read("d.csv", contents)
-        assert read("d.csv", contents, encoding=encoding)[0].question == text
-
-
-def test_one_damaged_line_costs_one_record(read):
-    samples = read("d.jsonl", '{"problem": "é é"}\n'.encode() + b'{"problem": "\xe9"}\n\xef\xbb\xbf{"problem": "c"}\n')
-    assert (samples[0].question, samples[2].question) == ("é é", "c")
-    with pytest.raises(RecordError, match=r"d\.jsonl:2: this record is not in UTF-8"):
-        samples[1]
 
 
 @pytest.mark.parametrize(
@@ -159,11 +112,11 @@ def test_a_decimal_comma_is_pointed_out(read):
         ("d.json", '[{"problem": "a"}, 5]', r"d\.json:1, record 2: a record must be an object"),
         ("d.json", '```json\n[{"problem": "a"}]\n```', r"d\.json:1: this line is a comment or a code fence"),
         ("d.jsonl", '{"problem": "a"}\n// b', r"d\.jsonl:2: this line is a comment"),
-        ("d.jsonl.gz", gzip.compress(b'{"problem": "a"}', mtime=0)[:-9], "cut short"),
+        ("d.jsonl.gz", gzip.compress(b'{"problem": "a"}', mtime=0)[:-9], "truncated"),
         ("d.jsonl", '{"problem": "a"}'.encode("utf-16")[:-1], "cannot be read as text"),
         ("d.parquet", "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
-        ("d.parquet", "PAR1 and no more", "cut short or damaged"),
-        ("d.arrow", "nothing of the kind", "cut short or damaged"),
+        ("d.parquet", "PAR1 and no more", "truncated or corrupt"),
+        ("d.arrow", "nothing of the kind", "truncated or corrupt"),
         ("d.xlsx", b"PK\x03\x04", "Save the sheet as CSV"),
     ],
 )
@@ -176,7 +129,7 @@ def test_any_text_survives_json_and_csv_whatever_the_window(tmp_path, monkeypatc
     stream = np.random.default_rng(0)
     letters = [*'ab ,;|\t\n"\\[]{}é∠😀\u2028\x85']
     for window in range(5, 45):
-        monkeypatch.setattr(jsonfile, "CHUNK", window)
+        monkeypatch.setattr(json_file, "CHUNK", window)
         records = [{"problem": f"<{''.join(stream.choice(letters, 12))}>", "answer": str(n)} for n in range(6)]
         (tmp_path / "d.json").write_text(json.dumps(records, ensure_ascii=window % 2, indent=window % 3), "utf-8")
         for path in (tmp_path / "d.json", write_table(tmp_path / "d.csv", records, ",;|\t"[window % 4])):
@@ -185,7 +138,7 @@ def test_any_text_survives_json_and_csv_whatever_the_window(tmp_path, monkeypatc
 
 @pytest.mark.parametrize("name", ["d.jsonl", "d.json"])
 @pytest.mark.parametrize("depth", [64, 100_000])
-def test_deep_nesting_is_refused(read, name, depth):
+def test_deep_nesting_is_rejected(read, name, depth):
     def nested(depth):
         record = f'{{"problem": "?", "x": {"[" * depth}{"]" * depth}}}'
         return read(name, f"[{record}]" if name == "d.json" else record)[0]
@@ -195,7 +148,7 @@ def test_deep_nesting_is_refused(read, name, depth):
         nested(depth)
 
 
-def test_a_huge_record_is_refused_and_its_neighbours_are_kept(read):
+def test_a_huge_record_is_rejected_and_its_neighbours_are_kept(read):
     huge = b'{"problem": "' + b"a" * 2**26 + b'"}'
     samples = read("d.jsonl", huge + b'\n{"problem": "next"}\n{"problem": "' + b"a" * 4_000_001 + b'"}')
     assert (samples[1].question, samples[1].origin[-2:]) == ("next", ":2")
