@@ -204,7 +204,7 @@ def test_a_mapping_that_cannot_work_is_rejected(read, columns, message):
         ({"problem": " "}, "no prompt"),
         ({"problem": 5}, "the prompt holds 5"),
         ({"problem": "\ud83d"}, "half a character"),
-        ({"problem": "<bbox>?", "objects": {"ref": ["a"]}}, "more <bbox> marks"),
+        ({"problem": "<bbox>?", "objects": {"ref": ["a"]}}, "more <bbox> placeholders"),
         ({"messages": [{"role": "user", "content": [{"type": "audio"}]}]}, "a message holds"),
     ],
 )
