@@ -1,4 +1,4 @@
-"""What it costs to run a reward function in a process of its own: python benchmarks/reward_overhead.py"""
+"""What it costs to run a reward function in a subprocess: python benchmarks/reward_overhead.py"""
 
 import tempfile
 import time
@@ -24,10 +24,10 @@ def seconds(work):
 
 
 def main():
-    """512 prompts with 5 answers of 512 tokens each, and functions that do next to nothing."""
+    """512 prompts with 5 completions of 512 tokens each, and functions that do next to nothing."""
     chat = [{"role": "user", "content": [{"type": "text", "text": "How many?"}]}]
     samples = [Sample(chat, answer=str(index)) for index in range(512)]
-    answers = [Completion(f"{n} " + "word " * 511, each, list(range(512))) for each in samples for n in range(5)]
+    completions = [Completion(f"{n} " + "word " * 511, each, list(range(512))) for each in samples for n in range(5)]
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder) / "rewards.py"
         file.write_text(SOURCE)
@@ -36,7 +36,7 @@ def main():
                 start = time.perf_counter()
                 with closing(kind(FunctionReward(f"{file}:{name}"))) as runner:
                     start_up = time.perf_counter() - start
-                    best = min(seconds(lambda: runner.scores(answers)) for _ in range(5))
+                    best = min(seconds(lambda: runner.scores(completions)) for _ in range(5))
                     memory = sum(child.memory_info().rss for child in psutil.Process().children()) / 2**20
                 print(f"{name:<14} {kind.__name__:<12} start {start_up:.2f} s, score {best:.3f} s, {memory:.0f} MiB")
 

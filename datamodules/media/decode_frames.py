@@ -1,44 +1,48 @@
-"""The process that decodes video. It reads pickled requests, and writes a reply and raw frames for each.
+"""Chooses and decodes a video's frames, in the subprocess that ``decoder_process`` starts.
 
-It runs as a file and imports nothing of mmrl, so that it starts in a fraction of a second.
+It imports nothing of mmrl but ``utils``, so that the subprocess starts in a fraction of a second.
 """
 
 import errno
-import faulthandler
 import io
 import os
-import pickle
-import signal
 import traceback
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 
+from mmrl.utils.blame import InternalError, as_internal_error, missing
+from mmrl.utils.errors import MMRLError, brief
+
 MAX_FRAME_PIXELS = 2**26  # twice an 8K frame
-MAX_CLIP_BYTES = 2**32
+MAX_VIDEO_BYTES = 2**32
 # Containers that store when each frame is shown. In others, frames are found by counting from the start.
 _INDEXED = {"mov", "matroska"}
 _SLACK = 1e-6
-_GOOD_CLIP = b"YUV4MPEG2 W16 H16 F1:1 C420jpeg\n" + 2 * (b"FRAME\n" + bytes(384))
+_GOOD_VIDEO = b"YUV4MPEG2 W16 H16 F1:1 C420jpeg\n" + 2 * (b"FRAME\n" + bytes(384))
 _COMMON_CODECS = {"h264", "hevc", "mpeg4", "vp9"}
 
 
-class Unusable(Exception):
-    """A fault of the clip that no other decoder would mend. Its message includes the fix."""
+class Unusable(MMRLError):
+    """The video is bad, and no other decoder would do better. Its message includes the fix."""
 
 
-class Undecodable(Exception):
-    """One decoder's failure on a clip."""
+class Undecodable(MMRLError):
+    """One decoder failed on a video."""
+
+
+class DecoderBroken(MMRLError):
+    """A decoder failed for a reason other than the video. Its arguments are the cause and the traceback."""
 
 
 def check_size(frames: int, bytes_each: int) -> None:
-    """Refuse a clip that would fill the memory."""
-    if frames * bytes_each > MAX_CLIP_BYTES:
-        raise Unusable(f"would take over {MAX_CLIP_BYTES >> 30} GiB as {frames} frames. Ask for fewer.")
+    """Reject a video that would fill the memory."""
+    if frames * bytes_each > MAX_VIDEO_BYTES:
+        raise Unusable(f"would take over {MAX_VIDEO_BYTES >> 30} GiB as {frames} frames. Ask for fewer.")
 
 
 def choose_frames(
@@ -77,23 +81,23 @@ def choose_frames(
 
 
 @dataclass
-class Survey:
+class StreamInfo:
     """What a pass over a file's packets shows. Both decoders work from it, so they pick the same frames."""
 
     times: np.ndarray
     stamps: list[int] | None
     """Each frame's time in the stream's own units, if the container can seek by them."""
-    key_stamps: list[int]
+    keyframe_pts: list[int]
     size: tuple[int, int]
     display: tuple[int, ...]
-    """The signs of the four numbers that turn or mirror the picture."""
+    """The signs of the four numbers that turn or mirror the image."""
     codec: str
 
 
 def _open(source: str | bytes) -> Any:
     import av
 
-    # A playlist in the guise of a clip must not reach the network.
+    # A playlist in the guise of a video must not reach the network.
     file = io.BytesIO(source) if isinstance(source, bytes) else source
     # Tags are often not in UTF-8. From release 19 on, PyAV lets that pass, and has no such argument.
     lenient: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
@@ -109,12 +113,12 @@ def _stream(container: Any) -> Any:
     if streams[0].codec_context is None:
         if lacking := _COMMON_CODECS - av.codecs_available:
             raise RuntimeError(f"this PyAV was built without {', '.join(sorted(lacking))}")
-        raise Unusable("is in a codec that PyAV lacks. Convert it: ffmpeg -i CLIP -c:v libx264 NEW.mp4")
+        raise Unusable("is in a codec that PyAV lacks. Convert it: ffmpeg -i VIDEO -c:v libx264 NEW.mp4")
     streams[0].codec_context.thread_count = 1  # the loader's workers are the parallelism
     return streams[0]
 
 
-def _survey(source: str | bytes) -> Survey:
+def _probe(source: str | bytes) -> StreamInfo:
     with _open(source) as container:
         stream = _stream(container)
         width, height = stream.codec_context.width, stream.codec_context.height
@@ -148,13 +152,13 @@ def _survey(source: str | bytes) -> Survey:
             stated = float(stream.frames * stream.time_base)
         if broken or (timed and stated - reached > max(0.02 * stated, 0.5 + np.diff(times).max(initial=0))):
             raise Unusable(
-                f"is cut short: it states {stated:.1f} s, and breaks off at {reached:.1f} s. "
-                "Fetch it again, or keep what is there: ffmpeg -i CLIP NEW.mp4"
+                f"is truncated: it states {stated:.1f} s, and breaks off at {reached:.1f} s. "
+                "Fetch it again, or keep what is there: ffmpeg -i VIDEO NEW.mp4"
             )
         matrix = first.side_data.get("DISPLAYMATRIX")
         turn = [1, 0, 0, 1] if matrix is None else np.frombuffer(bytes(matrix), np.int32)[[0, 1, 3, 4]] / 2**16
         seeks = timed and container.format.name.partition(",")[0] in _INDEXED
-        return Survey(
+        return StreamInfo(
             times,
             stamps if seeks else None,
             sorted(keys),
@@ -164,36 +168,40 @@ def _survey(source: str | bytes) -> Survey:
         )
 
 
-def _suits_decord(survey: Survey) -> bool:
+def _suits_decord(info: StreamInfo) -> bool:
     """decord has no AV1, ignores mirroring, and counts the frames that an edit list hides."""
-    whole = survey.stamps is not None and survey.key_stamps[:1] == survey.stamps[:1]
-    return whole and survey.codec != "av1" and survey.display == (1, 0, 0, 1) and find_spec("decord") is not None
+    whole = info.stamps is not None and info.keyframe_pts[:1] == info.stamps[:1]
+    return whole and info.codec != "av1" and info.display == (1, 0, 0, 1) and find_spec("decord") is not None
 
 
-def _with_decord(source: str | bytes, survey: Survey, chosen: list[int]) -> list[np.ndarray]:
+def _with_decord(source: str | bytes, info: StreamInfo, chosen: list[int]) -> np.ndarray:
     import decord
 
     reader = decord.VideoReader(io.BytesIO(source) if isinstance(source, bytes) else source, num_threads=1)
-    if len(reader) != len(survey.times):
-        raise Undecodable(f"it counts {len(reader)} frames where there are {len(survey.times)}")
-    return list(reader.get_batch(chosen).asnumpy())
+    if len(reader) != len(info.times):
+        raise Undecodable(f"it counts {len(reader)} frames where there are {len(info.times)}")
+    return reader.get_batch(chosen).asnumpy()
 
 
-def _with_pyav(source: str | bytes, survey: Survey, chosen: list[int]) -> list[np.ndarray]:
+def _with_pyav(source: str | bytes, info: StreamInfo, chosen: list[int]) -> np.ndarray:
+    size = info.size if info.display[0] or info.display[3] else info.size[::-1]
+    frames = np.empty((len(chosen), *size, 3), np.uint8)
     for find in (_by_seeking, _by_counting):
+        count = 0
         with _open(source) as container:
-            frames = [_upright(frame, survey) for frame in find(container, survey, chosen)]
-        if len(frames) == len(chosen):
+            for count, frame in enumerate(find(container, info, chosen), 1):
+                frames[count - 1] = _upright(frame, info)
+        if count == len(chosen):
             return frames
-    raise Undecodable(f"frame {chosen[len(frames)] + 1} of {len(survey.times)} does not decode")
+    raise Undecodable(f"frame {chosen[count] + 1} of {len(info.times)} does not decode")
 
 
-def _by_seeking(container: Any, survey: Survey, chosen: list[int]) -> Iterator[Any]:
-    if survey.stamps is None:
+def _by_seeking(container: Any, info: StreamInfo, chosen: list[int]) -> Iterator[Any]:
+    if info.stamps is None:
         return
-    stream, keys = _stream(container), np.array(survey.key_stamps)
-    frames, at = container.decode(stream), survey.stamps[0]
-    for stamp in (survey.stamps[index] for index in chosen):
+    stream, keys = _stream(container), np.array(info.keyframe_pts)
+    frames, at = container.decode(stream), info.stamps[0]
+    for stamp in (info.stamps[index] for index in chosen):
         if ((keys > at) & (keys <= stamp)).any():
             container.seek(int(keys[keys <= stamp][-1]), stream=stream)
             frames = container.decode(stream)
@@ -204,46 +212,48 @@ def _by_seeking(container: Any, survey: Survey, chosen: list[int]) -> Iterator[A
         yield frame
 
 
-def _by_counting(container: Any, survey: Survey, chosen: list[int]) -> Iterator[Any]:
+def _by_counting(container: Any, info: StreamInfo, chosen: list[int]) -> Iterator[Any]:
     wanted = set(chosen)
     for index, frame in zip(range(chosen[-1] + 1), container.decode(_stream(container)), strict=False):
         if index in wanted:
-            if survey.stamps is not None and frame.pts is not None and frame.pts > survey.stamps[index]:
+            if info.stamps is not None and frame.pts is not None and frame.pts > info.stamps[index]:
                 return  # a frame was lost, so this one is not shown at the time that would be stated
             yield frame
 
 
-def _upright(frame: Any, survey: Survey) -> np.ndarray:
-    pixels = frame.to_ndarray(format="rgb24", height=survey.size[0], width=survey.size[1])
-    a, b, c, d = survey.display  # a pixel at (x, y) is shown at (ax + cy, bx + dy)
+def _upright(frame: Any, info: StreamInfo) -> np.ndarray:
+    pixels = frame.to_ndarray(format="rgb24", height=info.size[0], width=info.size[1])
+    a, b, c, d = info.display  # a pixel at (x, y) is shown at (ax + cy, bx + dy)
     return pixels[:: d or 1, :: a or 1] if a or d else pixels.transpose(1, 0, 2)[:: b or 1, :: c or 1]
 
 
-def _verdict(error: Exception, source: str | bytes) -> tuple[str, ...]:
-    """The reply for an exception. Only FFmpeg's own refusal of a file that can be read counts against the clip."""
+@contextmanager
+def _classified(source: str | bytes) -> Iterator[None]:
+    """Only an FFmpeg error on a file that can be read counts against the video."""
     import av
 
-    if isinstance(error, Unusable):
-        return "unusable", str(error)
-    if isinstance(error, Undecodable):
-        return "failed", _first_line(error)
-    if not isinstance(error, av.FFmpegError):
-        return _fault(error)
-    # FFmpeg also answers damaged data with the system's error numbers, so the system is asked itself.
     try:
-        if error.errno == errno.ENOMEM:
-            np.empty(2**30, np.uint8)
-        if isinstance(error, OSError) and isinstance(source, str):
-            with suppress(FileNotFoundError, PermissionError), open(source, "rb") as file:
-                while file.read(2**20):
-                    pass
-    except (MemoryError, OSError) as cause:
-        return _fault(cause)
-    return "failed", _first_line(error)
+        yield
+    except (Unusable, Undecodable):
+        raise
+    except av.FFmpegError as error:
+        # FFmpeg also reports corrupt data with the system's error numbers, so the system is asked itself.
+        try:
+            if error.errno == errno.ENOMEM:
+                np.empty(2**30, np.uint8)
+            if isinstance(error, OSError) and isinstance(source, str):
+                with suppress(FileNotFoundError, PermissionError), open(source, "rb") as file:
+                    while file.read(2**20):
+                        pass
+        except (MemoryError, OSError) as cause:
+            raise _broken(cause) from None
+        raise Undecodable(_first_line(error)) from None
+    except Exception as error:
+        raise _broken(error) from None
 
 
-def _fault(error: Exception) -> tuple[str, ...]:
-    return "fault", f"{type(error).__name__}: {_first_line(error)}", "".join(traceback.format_exception(error))
+def _broken(error: Exception) -> DecoderBroken:
+    return DecoderBroken(f"{type(error).__name__}: {_first_line(error)}", "".join(traceback.format_exception(error)))
 
 
 def _first_line(error: Exception) -> str:
@@ -251,54 +261,33 @@ def _first_line(error: Exception) -> str:
     return lines[0][:200].rstrip(". ") if lines else type(error).__name__
 
 
-def _self_check() -> tuple[str, ...]:
-    """The first reply. An installation that can decode nothing shows here, before there is a clip to blame."""
-    try:
-        _with_pyav(_GOOD_CLIP, _survey(_GOOD_CLIP), [0, 1])
-    except ImportError as error:
-        return "missing", _fault(error)[1]
-    except Exception as error:
-        return _fault(error)
-    return ("ready",)
+class Decoder:
+    """Decodes a video in two calls, so that the parent knows which library was at work if the second never returns."""
 
-
-def serve() -> None:
-    """Answer until the input closes."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the trainer's to handle
-    requests, replies = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
-    greeting = _self_check()  # while what a crash prints can still be seen
-
-    nowhere = os.open(os.devnull, os.O_WRONLY)
-    for descriptor in (1, 2):  # decoders write their remarks straight to these
-        os.dup2(nowhere, descriptor)
-
-    def say(*reply: Any) -> None:
-        pickle.dump(reply, replies)
-        replies.flush()
-
-    def answer(source: str | bytes, try_decord: bool, choice: dict[str, Any]) -> None:
-        survey = _survey(source)
-        chosen = choose_frames(survey.times, **choice)
-        check_size(len(chosen), survey.size[0] * survey.size[1] * 3)
-        with_decord = try_decord and _suits_decord(survey)
-        say("decoder", "decord" if with_decord else "PyAV", survey.codec)
-        frames = (_with_decord if with_decord else _with_pyav)(source, survey, chosen)
-        say("frames", (len(frames), *frames[0].shape), survey.times[chosen].tolist())
-        for frame in frames:
-            replies.write(np.ascontiguousarray(frame).data)
-        replies.flush()
-
-    say(*greeting)
-    while requests.peek(1):
-        timeout, source, try_decord, choice = pickle.load(requests)
-        # The trainer kills this process at the limit. This is for when the trainer has been killed first.
-        faulthandler.dump_traceback_later(timeout + 5, exit=True, file=nowhere)
+    def __init__(self) -> None:
+        # An installation that can decode nothing shows here, and so is not taken for a bad record.
         try:
-            answer(source, try_decord, choice)
+            _with_pyav(_GOOD_VIDEO, _probe(_GOOD_VIDEO), [0, 1])
+        except ImportError as error:
+            raise InternalError(missing("av", "Decoding a video file", brief(error))) from None
         except Exception as error:
-            say(*_verdict(error, source))
-        faulthandler.cancel_dump_traceback_later()
+            raise as_internal_error("Trying PyAV on a built-in video", error) from None
+        nowhere = os.open(os.devnull, os.O_WRONLY)
+        for descriptor in (1, 2):  # FFmpeg logs straight to these
+            os.dup2(nowhere, descriptor)
 
+    def probe(self, source: str | bytes, try_decord: bool, choice: dict[str, Any]) -> tuple[str, str]:
+        """Choose the frames. Returns the library that will decode them, and the codec."""
+        with _classified(source):
+            info = _probe(source)
+            chosen = choose_frames(info.times, **choice)
+            check_size(len(chosen), info.size[0] * info.size[1] * 3)
+            use_decord = try_decord and _suits_decord(info)
+        self._job = _with_decord if use_decord else _with_pyav, source, info, chosen
+        return "decord" if use_decord else "PyAV", info.codec
 
-if __name__ == "__main__":
-    serve()
+    def read(self) -> tuple[np.ndarray, list[float]]:
+        """The frames that ``probe`` chose, as uint8 [frame, height, width, 3], and their timestamps."""
+        decode, source, info, chosen = self._job
+        with _classified(source):
+            return decode(source, info, chosen), info.times[chosen].tolist()

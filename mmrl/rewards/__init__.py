@@ -1,4 +1,4 @@
-"""Rewards: a score for each answer. Each reward's process imports this package, so it must not import torch."""
+"""Rewards: a score for each completion. Reward subprocesses import this package, so it imports no torch."""
 
 from mmrl.rewards.base import Completion, Reward
 from mmrl.rewards.concordance import CCC

@@ -1,4 +1,4 @@
-"""What every reward offers."""
+"""The base class of rewards, and the completion that they score."""
 
 import math
 import re
@@ -14,21 +14,21 @@ from mmrl.utils.errors import require
 
 @dataclass
 class Completion:
-    """One answer, as a reward sees it.
+    """One completion, as a reward sees it.
 
     Attributes:
-        text: The answer, without special tokens.
-        sample: The record that it answers.
+        text: The decoded completion, without special tokens.
+        sample: The record that its prompt came from.
         ids: The sampled token ids.
-        prompt: The chat as the model's template wrote it.
-        truncated: Whether the answer was cut off at the length limit.
+        prompt: The prompt, after the chat template.
+        truncated: Whether it reached the length limit without an EOS token.
         max_new_tokens: That limit.
-        group: The same for all answers to one prompt in this batch.
+        group: The same for all completions of one prompt in this batch.
         step: How many updates the run has done.
         progress: The share of the run's updates that are done. 0 if the run has no set length.
-        original_size: The width and height of the prompt's first image or clip, upright.
-        resized_size: Its width and height as the model saw it. None if it was cut into tiles, or is not known.
-        thumbnails: A small JPEG of each image, and of a few frames of each clip.
+        original_size: The width and height of the prompt's first image or video, upright.
+        resized_size: Its width and height as the model saw it. None if it was split into tiles, or is not known.
+        thumbnails: A small JPEG of each image, and of a few frames of each video.
     """
 
     text: str
@@ -49,16 +49,16 @@ class Completion:
 
 
 class Reward:
-    """Override ``score`` to judge one answer at a time, plain or async, or ``__call__`` to judge a batch.
+    """Override ``score`` to score one completion at a time, sync or async, or ``__call__`` to score a batch.
 
     Args:
-        weight: An answer's reward is the sum of each score times its weight.
+        weight: A completion's reward is the sum of each score times its weight.
         name: Its key in the logs. The default comes from the class: ``ExactAnswer`` is ``exact_answer``.
-        timeout: Seconds for one answer. Above 0, a copy of the reward runs in a process that can be killed.
+        timeout: Seconds for one completion. Above 0, a copy of the reward runs in a subprocess that can be killed.
 
     Attributes:
-        judges_answer: Whether a score of 1 means that the answer is right, so that pass@k can use it.
-        scores_tokens: Whether it may score spans or tokens. A credit rule that needs them refuses a run without any.
+        judges_answer: Whether a score of 1 means that the final answer is right, so that pass@k can use it.
+        scores_tokens: Whether it may score spans or tokens. A credit rule that needs them rejects a run without any.
     """
 
     judges_answer = True
@@ -73,11 +73,11 @@ class Reward:
         self.name = name or re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(self).__name__).lower()
 
     def score(self, completion: Completion) -> float | Score | None:
-        """The score of one answer, or None if this reward does not apply to it."""
+        """The score of one completion, or None if this reward does not apply to it."""
         raise NotImplementedError(f"{type(self).__name__} must define score or __call__")
 
     def __call__(self, completions: Sequence[Completion]) -> Sequence[Any]:
-        """One score, or None, for each answer."""
+        """One score, or None, for each completion."""
         return call_each(self.score, completions)
 
     def take_counts(self) -> dict[str, float]:
@@ -91,9 +91,9 @@ class Reward:
         """Import and check a user's code, in the process that will run it."""
 
     def _takes_batch(self) -> bool:
-        """Whether its answers must be handed over together."""
+        """Whether it must be called with a whole batch."""
         return type(self).__call__ is not Reward.__call__ or is_async(self.score)
 
     def _reads_media(self) -> bool:
-        """Whether the media are worth copying to its process."""
+        """Whether the media are worth copying to its subprocess."""
         return True

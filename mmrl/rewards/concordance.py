@@ -15,8 +15,8 @@ from mmrl.rewards.text import one_number
 class CCC(Reward):
     """The concordance correlation between targets and predictions over the prompts of this rank's batch.
 
-    An answer's own number is the prediction for its prompt, and each other prompt has its group's mean. An answer
-    without a number gets -1 and stays out of the means: that is our reading, where the authors draw a random number.
+    A completion's own number is the prediction for its prompt, and each other prompt has its group's mean. One without
+    a number gets -1 and stays out of the means: that is our reading, where the authors use a random number.
     """
 
     judges_answer = False

@@ -14,7 +14,7 @@ class EmbeddingSimilarity(Reward):
     """The cosine between the embeddings of the answer and the reference, or 0 if it is negative or there is no answer.
 
     Args:
-        model_name: A text encoder: a Hugging Face Hub id, or a folder. Text beyond its context is cut off.
+        model_name: A text encoder: a Hugging Face Hub id, or a folder. Text beyond its context is truncated.
         pooling: How that model turns its tokens into one vector: their ``mean``, or the first (``cls``).
         device: Where it runs. ``cuda`` is each rank's own GPU.
         weight: As for every reward.
@@ -32,7 +32,7 @@ class EmbeddingSimilarity(Reward):
         weight: float = 1.0,
         name: str | None = None,
     ) -> None:
-        # Imported here, since every reward's process imports this file.
+        # Imported here, since every reward subprocess imports this file.
         import torch
         from transformers import AutoModel, AutoTokenizer
 

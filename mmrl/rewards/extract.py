@@ -1,4 +1,4 @@
-"""Finds the final answer in a response. Everything here takes time in proportion to the text's length."""
+"""Finds the final answer in a completion. Everything here runs in linear time."""
 
 from mmrl.records.sample import Sample
 

@@ -20,7 +20,7 @@ _MEDIA = ("image", "images", "videos")
 
 
 class FunctionReward(Reward):
-    """Calls a function, plain or async, as TRL, EasyR1, verl or ms-swift would, or with one ``Completion``.
+    """Calls a function, sync or async, as TRL, EasyR1, verl or ms-swift would, or with one ``Completion``.
 
     The function need only name the arguments that it uses.
 
@@ -29,8 +29,8 @@ class FunctionReward(Reward):
         weight: As for every reward.
         name: Its key in the logs. The default is the function's name.
         kwargs: More keyword arguments for each call, or for a class's constructor.
-        signature: Whose way of calling to use. Default: told from the names of its parameters.
-        timeout: Seconds for one answer, in a process of its own. 0 runs it in the trainer's, with no limit.
+        signature: Whose calling convention to use. Default: inferred from the names of its parameters.
+        timeout: Seconds for one completion, in a subprocess. 0 runs it in the trainer's process, with no timeout.
             Default: 30 for ``file.py:function``, and else 0.
     """
 
@@ -66,7 +66,7 @@ class FunctionReward(Reward):
         parameters = inspect.signature(function).parameters.values()
         self._takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self._named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
-        if self.signature in ("mmrl", "easyr1", "easyr1_sequential"):  # their first argument goes by place
+        if self.signature in ("mmrl", "easyr1", "easyr1_sequential"):  # their first argument is positional
             self._named = dict(list(self._named.items())[1:])
         self._check_arguments()
         self._loaded = True
@@ -131,11 +131,13 @@ class FunctionReward(Reward):
         loggers = {"log_extra": logs.log_extra, "log_metric": logs.log_metric}
         return self._call(media | signatures.trl_arguments(completions) | loggers)
 
-    def _call(self, offered: dict[str, Any], *by_place: Any) -> Any:
+    def _call(self, offered: dict[str, Any], *positional: Any) -> Any:
         arguments = offered | self._kwargs
         if missing := self._missing(arguments):
             raise TypeError(f"it takes {missing}, but the arguments on offer are {', '.join(arguments)}")
-        return self._function(*by_place, **{k: v for k, v in arguments.items() if self._takes_any or k in self._named})
+        return self._function(
+            *positional, **{k: v for k, v in arguments.items() if self._takes_any or k in self._named}
+        )
 
     def _as_score(self, result: Any, completion: Completion) -> Score:
         if not isinstance(result, Mapping):
@@ -161,13 +163,13 @@ class _Logs:
         self.columns.setdefault(column, []).extend(values)
 
     def log_metric(self, name: str, value: float) -> None:
-        # Set apart, or a batch's mean accuracy would be taken for each answer's own.
+        # Set apart, or a batch's mean accuracy would be taken for each completion's own.
         self.metrics.setdefault(f"metric/{name}", []).append(float(value))
 
     def added_to(self, score: Score, row: int) -> Score:
         logs = {name: fmean(values) for name, values in self.metrics.items()}
         for name, values in self.columns.items():
             if len(values) != self.count:
-                raise ValueError(f"log_extra got {len(values)} values of {name!r} for {self.count} answers")
+                raise ValueError(f"log_extra got {len(values)} values of {name!r} for {self.count} completions")
             logs[name] = values[row]
         return replace(score, logs={**logs, **(score.logs or {})}) if logs else score

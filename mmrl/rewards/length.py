@@ -1,14 +1,14 @@
-"""Rewards that shape how long answers are. Lengths count sampled tokens, the end token included."""
+"""Rewards that shape the length of completions. Lengths count sampled tokens, the EOS token included."""
 
 from mmrl.rewards.base import Completion, Reward
 from mmrl.utils.errors import require
 
 
 class Overlong(Reward):
-    """DAPO's overlong shaping: 0 until the last stretch before ``max_new_tokens``, then falling evenly to -1.
+    """DAPO's overlong shaping: 0 until the last tokens before ``max_new_tokens``, then falling evenly to -1.
 
     Args:
-        buffer: The length of that stretch, as a share of ``max_new_tokens``.
+        buffer: How many tokens that is, as a share of ``max_new_tokens``.
         weight: DAPO's penalty factor.
         name: As for every reward.
     """
@@ -29,7 +29,7 @@ class Overlong(Reward):
 
 
 class LengthRange(Reward):
-    """1 if the answer ended by itself at a length within a range.
+    """1 if the completion is not truncated, and has a length within a range.
 
     Args:
         min_tokens: The shortest length that scores.

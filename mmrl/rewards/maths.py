@@ -1,4 +1,4 @@
-"""Mathematical equality, checked by math-verify in processes of its own."""
+"""Mathematical equality, checked by math-verify in subprocesses."""
 
 import logging
 import math
@@ -9,9 +9,9 @@ from typing import Any
 from mmrl.rewards.base import Completion, Reward
 from mmrl.rewards.extract import after_reasoning, boxed, reference_answer
 from mmrl.rewards.runtime.pool import WorkerPool
-from mmrl.rewards.runtime.worker import Overrun
 from mmrl.utils.blame import needed
 from mmrl.utils.errors import require
+from mmrl.utils.worker_process import CallAborted
 
 # A word, Markdown, a line break, or a sign that is not plain arithmetic.
 _NOT_A_FORMULA = re.compile(r"[A-Za-z]{2}|\*\*|[^A-Za-z0-9 +\-*/^=<>().,\[\]]")
@@ -20,7 +20,7 @@ _NOT_A_FORMULA = re.compile(r"[A-Za-z]{2}|\*\*|[^A-Za-z0-9 +\-*/^=<>().,\[\]]")
 class MathAnswer(Reward):
     """1 if the final answer is mathematically equal to the reference, such as ``0.5`` and ``\\frac{1}{2}``.
 
-    A check that runs past the time limit ends its process, scores 0 and is counted as a timeout. A large batch is
+    A check that times out has its process killed, scores 0 and is counted in ``timeouts``. A large batch is
     spread over this rank's cores, and each distinct pair of final answer and reference is checked once.
 
     Args:
@@ -43,7 +43,7 @@ class MathAnswer(Reward):
         return self._grade([completion])[0]
 
     def __call__(self, completions: Sequence[Completion]) -> Sequence[Any]:
-        if getattr(self.score, "__func__", None) is not MathAnswer.score:  # a user's own must see every answer
+        if getattr(self.score, "__func__", None) is not MathAnswer.score:  # a user's own must see every completion
             return super().__call__(completions)
         return self._grade(completions)
 
@@ -51,7 +51,7 @@ class MathAnswer(Reward):
         pairs = [_pair(completion) for completion in completions]
         distinct = list(dict.fromkeys(filter(None, pairs)))
         results = dict(zip(distinct, self._pool.map("equal", distinct, self.timeout), strict=True))
-        self._timeouts += sum(isinstance(results[pair], Overrun) for pair in pairs if pair)
+        self._timeouts += sum(isinstance(results[pair], CallAborted) for pair in pairs if pair)
         return [float(results[pair] is True) if pair else None for pair in pairs]
 
     def take_counts(self) -> dict[str, float]:
@@ -75,7 +75,7 @@ def _pair(completion: Completion) -> tuple[str, str] | None:
 class _Checker:
     def __init__(self) -> None:
         logging.disable(logging.WARNING)
-        self.equal("\\frac{1}{2}", "0.5")  # the parsers load here, off the clock
+        self.equal("\\frac{1}{2}", "0.5")  # the parsers load here, before any timeout starts
 
     def equal(self, reference: str, answer: str) -> bool:
         with needed("math-verify", "The reward MathAnswer"):

@@ -1,4 +1,4 @@
-"""Rewards for grounding: how far boxes, or stretches of time, overlap the reference's."""
+"""Rewards for grounding: how far boxes, or time intervals, overlap the reference's."""
 
 import re
 from typing import Literal, get_args
@@ -33,7 +33,7 @@ class BoxIoU(Reward):
         reference_convention: Whether the dataset gives two corners, or a corner, a width and a height, as COCO does.
         reference_frame: What the dataset's coordinates count.
         convention: How the model writes a box.
-        threshold: The score from which an answer counts as right.
+        threshold: The score from which a completion counts as right.
         weight: As for every reward.
         name: As for every reward.
     """
@@ -77,7 +77,7 @@ class BoxIoU(Reward):
         if size is None:
             raise RewardError(
                 f"{completion.sample.where}: {self.name!r} needs the size of the {frame} image, but the record has no "
-                "image, or this model does not see it as one resized picture. Choose another frame."
+                "image, or this model does not see it as one resized image. Choose another frame."
             )
         return np.array(size)
 
@@ -85,10 +85,10 @@ class BoxIoU(Reward):
 class TemporalIoU(Reward):
     """Intersection over union between the answer's start and end times and the reference's.
 
-    Times are seconds, ``m:ss`` or ``h:mm:ss``. Several stretches are paired as ``BoxIoU`` pairs boxes.
+    Times are seconds, ``m:ss`` or ``h:mm:ss``. Several intervals are paired as ``BoxIoU`` pairs boxes.
 
     Args:
-        threshold: The score from which an answer counts as right.
+        threshold: The score from which a completion counts as right.
         weight: As for every reward.
         name: As for every reward.
     """
@@ -100,10 +100,10 @@ class TemporalIoU(Reward):
         self.threshold = _checked(threshold)
 
     def score(self, completion: Completion) -> Score | None:
-        reference = _stretches(reference_answer(completion.sample) or "")
+        reference = _intervals(reference_answer(completion.sample) or "")
         if not len(reference):
             return None
-        return _scored(_stretches(final_answer(completion.text)), reference, self.threshold)
+        return _scored(_intervals(final_answer(completion.text)), reference, self.threshold)
 
 
 def _checked(threshold: float) -> float:
@@ -126,7 +126,7 @@ def _boxes(text: str, convention: Convention) -> Regions:
     return boxes.cumsum(axis=1) if convention == "xywh" else boxes
 
 
-def _stretches(text: str) -> Regions:
+def _intervals(text: str) -> Regions:
     clocks = [time.split(":") for time in _TIME.findall(text)]
     times = [sum(float(part) * 60**place for place, part in enumerate(reversed(clock))) for clock in clocks]
     return np.array([] if len(times) % 2 else times).clip(0, _FARTHEST).reshape(-1, 2, 1)
@@ -145,6 +145,6 @@ def _scored(answer: Regions, reference: Regions, threshold: float) -> Score:
 
 
 def _best_pairing(overlaps: Float[np.ndarray, "answer reference"]) -> float:
-    from scipy.optimize import linear_sum_assignment  # slow to import, and every reward's process imports this file
+    from scipy.optimize import linear_sum_assignment  # slow to import, and every reward subprocess imports this file
 
     return float(overlaps[linear_sum_assignment(overlaps, maximize=True)].sum())

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Span:
-    """A score for part of an answer. Every token that overlaps that part gets it.
+    """A score for part of a completion. Every token that overlaps that part gets it.
 
     Attributes:
         where: A quote, which stands for its first exact occurrence and is ignored if there is none, or the offsets
@@ -22,14 +22,14 @@ class Span:
 
 @dataclass(frozen=True)
 class Score:
-    """An answer's total, with scores for its parts and values to log. Any reward may return one for a number.
+    """A completion's total, with scores for its parts and values to log. Any reward may return one for a number.
 
     Attributes:
-        total: The answer's score, or None to add nothing to its reward.
+        total: The completion's score, or None to add nothing to its reward.
         spans: Scores for parts of the text.
         tokens: One score for each sampled id, or such a list for each channel by name.
         logs: Numbers that are logged as ``<reward>/<key>`` and never trained on. ``accuracy``, or else ``acc``,
-            takes the total's place in deciding whether the answer is right.
+            takes the total's place in deciding whether the completion is correct.
     """
 
     total: float | None = None

@@ -1,4 +1,4 @@
-"""Runs the rewards on a batch of answers, checks what they return, and adds it up."""
+"""Runs the rewards on a batch of completions, checks what they return, and adds it up."""
 
 import inspect
 import math
@@ -31,7 +31,7 @@ class RewardSet:
 
     Args:
         rewards: Reward objects, functions, or references to functions.
-        pass_reward: The name of the reward that decides whether an answer is right.
+        pass_reward: The name of the reward that decides whether a completion is correct.
     """
 
     def __init__(self, rewards: Sequence[Reward | str | Callable[..., Any]], pass_reward: str | None = None) -> None:
@@ -53,7 +53,7 @@ class RewardSet:
         )
         self.judges = [pass_reward] if pass_reward else [n for n, r in self.rewards.items() if r.judges_answer]
         self._runners = {name: (TimedRunner if r._timeout else Runner)(r) for name, r in self.rewards.items()}
-        self._unfound: dict[str, float] = {}
+        self._not_found: dict[str, float] = {}
 
     def __call__(self, rollouts: Rollouts, tokenizer: Any = None) -> None:
         """Fill in ``rewards``, ``reward``, ``token_rewards``, ``accuracy`` and ``correct``. Spans need a tokenizer."""
@@ -83,17 +83,17 @@ class RewardSet:
             for channel, values in token_scores(score, completion, tokenizer).items():
                 channels[f"{name}/{channel}" if channel else name][row, : len(values)] = torch.from_numpy(values)
             if score.spans:
-                unfound = sum(locate(span, completion.text) is None for span in score.spans)
-                self._unfound[name] = self._unfound.get(name, 0) + unfound
+                not_found = sum(locate(span, completion.text) is None for span in score.spans)
+                self._not_found[name] = self._not_found.get(name, 0) + not_found
         rollouts.token_rewards |= {key: values.to(rollouts.reward.device) for key, values in channels.items()}
 
     def passed(self, rollouts: Rollouts) -> tuple[Bool[Tensor, "batch"], Bool[Tensor, "batch"]]:
-        """Whether each answer was judged, and whether its verdict is at least 1."""
+        """Whether each completion was judged, and whether its verdict is at least 1."""
         verdict = self.verdict(rollouts)
         return ~verdict.isnan(), verdict >= 1
 
     def verdict(self, rollouts: Rollouts) -> Float[Tensor, "batch"]:
-        """The accuracy, or else the score, from the first judge that applies to each answer. NaN if none does."""
+        """The accuracy, or else the score, from the first judge that applies to each completion. NaN if none does."""
         verdict = torch.full_like(rollouts.reward, torch.nan)
         for name in self.judges:
             for key in (f"{name}/accuracy", f"{name}/acc", name):
@@ -102,8 +102,8 @@ class RewardSet:
 
     def take_counts(self) -> dict[str, float]:
         """What the rewards have counted since the last call, as ``<reward>/<count>``."""
-        counts = {f"{name}/spans_not_found": count for name, count in self._unfound.items()}
-        self._unfound = dict.fromkeys(self._unfound, 0)
+        counts = {f"{name}/spans_not_found": count for name, count in self._not_found.items()}
+        self._not_found = dict.fromkeys(self._not_found, 0)
         return counts | {f"{name}/{key}": n for name, r in self._runners.items() for key, n in r.take_counts().items()}
 
     def close(self) -> None:
@@ -112,29 +112,29 @@ class RewardSet:
 
 
 def completions_of(rollouts: Rollouts) -> list[Completion]:
-    """The answers as rewards see them."""
+    """The completions as rewards see them."""
     run = {
         "max_new_tokens": rollouts.sampling.max_new_tokens,
         "step": rollouts.step,
         "progress": rollouts.progress,
     }
-    asked = [_about(prompt) | run for prompt in rollouts.prompts]
+    shared = [_prompt_fields(prompt) | run for prompt in rollouts.prompts]
     columns = (rollouts.group, rollouts.completion_ids, rollouts.lengths, rollouts.truncated)
     return [
-        Completion(text, ids=ids[:length], truncated=truncated, group=group, **asked[group])
+        Completion(text, ids=ids[:length], truncated=truncated, group=group, **shared[group])
         for text, group, ids, length, truncated in zip(rollouts.texts, *(c.tolist() for c in columns), strict=True)
     ]
 
 
-def _about(prompt: Prompt) -> dict[str, Any]:
-    about: dict[str, Any] = {"sample": prompt.sample, "prompt": prompt.text}
+def _prompt_fields(prompt: Prompt) -> dict[str, Any]:
+    fields: dict[str, Any] = {"sample": prompt.sample, "prompt": prompt.text}
     if previews := prompt.previews:
-        about |= {"original_size": previews[0].size, "thumbnails": [jpeg for p in previews for jpeg in p.jpegs]}
+        fields |= {"original_size": previews[0].size, "thumbnails": [jpeg for p in previews for jpeg in p.jpegs]}
     if prompt.media:
         frames, _, height, width = prompt.media[0].pixels.shape
         if frames == 1 or prompt.media[0].times:
-            about["resized_size"] = (width, height)
-    return about
+            fields["resized_size"] = (width, height)
+    return fields
 
 
 def _as_reward(entry: Reward | str | Callable[..., Any]) -> Reward:

@@ -1,4 +1,4 @@
-"""A user's own verifier, which points at the faulty parts of an answer."""
+"""A user's own verifier, which points at the wrong parts of a completion."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,10 +18,10 @@ class SpanJudge(Reward):
     A judge that raises flags nothing. That is counted in ``failures``, and the first time brings a warning.
 
     Args:
-        judge: ``file.py:function``, or in Python the function itself, plain or async. It takes a ``Completion``, and
-            returns a list of faulty quotes or ``(start, end)`` pairs.
+        judge: ``file.py:function``, or in Python the function itself, sync or async. It takes a ``Completion``, and
+            returns a list of the wrong parts, as quotes or ``(start, end)`` pairs.
         name: Its key in the logs and in ``Rollouts.token_rewards``.
-        timeout: Seconds for one answer, in a process of its own. 0 runs it in the trainer's, with no limit.
+        timeout: Seconds for one completion, in a subprocess. 0 runs it in the trainer's process, with no timeout.
             Default: 30 for ``file.py:function``, and else 0.
     """
 
@@ -41,21 +41,21 @@ class SpanJudge(Reward):
 
     def __call__(self, completions: Sequence[Completion]) -> list[Score]:
         verdicts = call_each(self._source.load()[0], completions, keep_errors=True)
-        return [self._flagged(faults, completion) for faults, completion in zip(verdicts, completions, strict=True)]
+        return [self._flagged(flags, completion) for flags, completion in zip(verdicts, completions, strict=True)]
 
-    def _flagged(self, faults: Any, completion: Completion) -> Score:
-        if isinstance(faults, Exception):
+    def _flagged(self, flags: Any, completion: Completion) -> Score:
+        if isinstance(flags, Exception):
             self._failures.add(
-                f"The judge of {self.name!r} raised {brief(faults)}, on {describe(completion)}. Such answers have "
+                f"The judge of {self.name!r} raised {brief(flags)}, on {describe(completion)}. Such completions have "
                 f"nothing flagged, and are counted in reward/{self.name}/failures."
             )
             return Score()
-        if isinstance(faults, str | dict) or not (faults is None or hasattr(faults, "__iter__")):
+        if isinstance(flags, str | dict) or not (flags is None or hasattr(flags, "__iter__")):
             raise RewardError(
-                f"The judge of {self.name!r} returned {faults!r:.60} for {describe(completion)}. "
+                f"The judge of {self.name!r} returned {flags!r:.60} for {describe(completion)}. "
                 "Return a list of quotes or (start, end) pairs."
             )
-        spans = [Span(where, -1.0) for where in (() if faults is None else faults)]
+        spans = [Span(where, -1.0) for where in (() if flags is None else flags)]
         return Score(spans=spans, logs={"spans": len(spans)})
 
     def take_counts(self) -> dict[str, float]:

@@ -80,12 +80,12 @@ class SetMatch(Reward):
 
 
 class Format(Reward):
-    """1 if the response is one ``<think>`` element and then an answer.
+    """1 if the completion is one ``<think>`` element and then an answer.
 
-    If the chat template has opened ``<think>`` already, the response need not.
+    If the chat template has opened ``<think>`` already, the completion need not.
 
     Args:
-        answer: The answer stands in an ``<answer>`` element that ends the response, or in a ``\\boxed{}``.
+        answer: The answer stands in an ``<answer>`` element that ends the completion, or in a ``\\boxed{}``.
         weight: As for every reward.
         name: As for every reward.
     """
@@ -124,7 +124,7 @@ def _items(text: str) -> set[str]:
 
 
 def one_number(text: str) -> float | None:
-    """The number that a response or a reference gives as its final answer, if it gives just one of ordinary size."""
+    """The number that a completion or a reference gives as its final answer, if it gives just one of ordinary size."""
     text = final_answer(text)
     try:
         numbers = [float(text)]

@@ -79,7 +79,6 @@ MOVED = {
     "rewards.running": "rewards.runtime.runner",
     "rewards.signatures": "rewards.runtime.signatures",
     "rewards.tokens": "rewards.runtime.span_scores",
-    "rewards.worker": "rewards.runtime.worker",
     "rollouts": "records.rollouts",
     "sample": "records.sample",
     "samplers.vllm_base": "samplers.vllm.base",

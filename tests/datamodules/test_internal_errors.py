@@ -44,6 +44,7 @@ def in_decoder(tmp_path, monkeypatch):
     def install(code):
         (tmp_path / "sitecustomize.py").write_text(code)
         monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+        monkeypatch.syspath_prepend(tmp_path)
         vars(decoder._local).clear()
 
     yield install
@@ -63,7 +64,7 @@ def on_opening_a_file(action):
     ("code", "message"),
     [
         ("import sys; sys.modules['av'] = None", "needs av, .* pip install av"),
-        ("import av; av.open = lambda file, mode: 0", "built-in clip failed .*unexpected keyword argument"),
+        ("import av; av.open = lambda file, mode: 0", "built-in video failed .*unexpected keyword argument"),
         ("import av, os; av.open = lambda *a, **k: os.abort()", "did not start"),
         (on_opening_a_file("file.seek(0)"), r"a\.mp4 failed \(PyAV: AttributeError"),
         (on_opening_a_file("bytearray(2**60)"), "MemoryError"),
@@ -97,7 +98,7 @@ def test_a_run_that_skips_bad_records_stops_with_the_traceback_from_its_worker(t
     data = VideoDataModule(samples, batch_size=3, num_workers=1, on_bad_record="skip")
     with pytest.raises(InternalError, match="not in the data") as caught:
         fit(make_module(GRPO, tiny()), data=data)
-    assert "in _survey" in caught.value.__notes__[0]
+    assert "in _probe" in caught.value.__notes__[0]
 
 
 def test_check_lists_no_record_for_a_broken_installation(mmrl, video, in_decoder, tmp_path):

@@ -1,1 +1,1 @@
-"""Loads and calls reward functions: other trainers' signatures, async calls, time limits and worker processes."""
+"""Loads and calls reward functions: other trainers' signatures, async calls, timeouts and worker processes."""

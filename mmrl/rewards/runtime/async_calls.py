@@ -1,4 +1,4 @@
-"""Lets plain code call a user's functions, whether or not they are async."""
+"""Lets synchronous code call a user's functions, whether or not they are async."""
 
 import asyncio
 import inspect
@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
-_MOST_AT_ONCE = 64
+_MAX_CONCURRENCY = 64
 
 
 def is_async(function: Callable[..., Any]) -> bool:
@@ -16,7 +16,7 @@ def is_async(function: Callable[..., Any]) -> bool:
 
 
 def call_each(function: Callable[[Any], Any], items: Iterable[Any], keep_errors: bool = False) -> list[Any]:
-    """The function's result for each item. Async calls run together.
+    """The function's result for each item. Async calls run concurrently.
 
     Args:
         function: What to call.
@@ -33,7 +33,7 @@ def call_each(function: Callable[[Any], Any], items: Iterable[Any], keep_errors:
             results.append(error)
     if not any(map(inspect.isawaitable, results)):
         return results
-    results = _run(_gather(results))
+    results = run_blocking(_loop().run_until_complete, _gather(results))
     for result in results:
         if isinstance(result, Exception) and not keep_errors:
             raise result
@@ -41,10 +41,10 @@ def call_each(function: Callable[[Any], Any], items: Iterable[Any], keep_errors:
 
 
 async def _gather(results: list[Any]) -> list[Any]:
-    room = asyncio.Semaphore(_MOST_AT_ONCE)
+    semaphore = asyncio.Semaphore(_MAX_CONCURRENCY)
 
     async def settle(result: Any) -> Any:
-        async with room:
+        async with semaphore:
             return await result if inspect.isawaitable(result) else result
 
     return await asyncio.gather(*map(settle, results), return_exceptions=True)
@@ -56,12 +56,13 @@ def _loop() -> asyncio.AbstractEventLoop:
     return asyncio.new_event_loop()
 
 
-def _run(coroutine: Any) -> Any:
+def run_blocking(run: Callable[[Any], Any], coroutine: Any) -> Any:
+    """``run(coroutine)``, in another thread if this one has a running event loop, as a notebook does."""
     try:
         asyncio.get_running_loop()
     except RuntimeError:
         pass
-    else:  # as in a notebook
+    else:
         with ThreadPoolExecutor(1) as thread:
-            return thread.submit(_loop().run_until_complete, coroutine).result()
-    return _loop().run_until_complete(coroutine)
+            return thread.submit(run, coroutine).result()
+    return run(coroutine)

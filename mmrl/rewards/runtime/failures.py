@@ -1,4 +1,4 @@
-"""The faults of a judge that a run goes on after."""
+"""A judge's errors that do not stop the run."""
 
 import warnings
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from mmrl.utils.errors import ConfigError, brief, require, suggestion
 
-# Long enough for a function that asks a model about each answer.
+# Long enough for a function that asks a model about each completion.
 _FILE_TIMEOUT = 30.0
 
 
@@ -34,7 +34,7 @@ class UserFunction:
         return f"Correct {self.given!r} in --model.rewards."
 
     def timeout(self, given: float | None) -> float:
-        """The time limit. A function given in Python has none unasked, since it may share state with its caller."""
+        """A function given in Python has no timeout by default, since it may share state with its caller."""
         return given if given is not None else _FILE_TIMEOUT if self.path else 0
 
     def load(self) -> tuple[Callable[..., Any], ModuleType | None]:

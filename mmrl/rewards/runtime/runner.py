@@ -1,4 +1,4 @@
-"""Calls a reward, in this process or under a time limit in another, and names the record on which it fails."""
+"""Calls a reward, in this process or with a timeout in a subprocess, and names the record on which it fails."""
 
 import math
 import sysconfig
@@ -8,20 +8,22 @@ from collections import Counter, deque
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from pickle import PicklingError
 
 from mmrl.rewards.base import Completion, Reward
+from mmrl.rewards.runtime.pool import reward_worker
 from mmrl.rewards.runtime.validation import as_list, as_score, describe
-from mmrl.rewards.runtime.worker import Overrun, Worker
 from mmrl.rewards.score import Score
 from mmrl.utils.blame import InternalError
-from mmrl.utils.errors import RewardError, brief
+from mmrl.utils.errors import ConfigError, RewardError, brief
+from mmrl.utils.worker_process import CallAborted
 
 _NOT_USER_CODE = (str(Path(__file__).parents[2]), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
-# Answers tried one at a time, to find the record on which a batch failed.
-_MOST_RETRIES = 256
-# A batch that overruns is cut into this many parts. Each level of cutting costs one more time limit.
+# Completions tried one at a time, to find the record on which a batch failed.
+_MAX_RETRIES = 256
+# A batch that times out is split into this many parts. Each level of splitting costs one more timeout.
 _PARTS = 16
-# How many times slower than of late a reward may be on a batch, on top of its time limit.
+# How many times slower than of late a reward may be on a batch, on top of its timeout.
 _SLACK = 3
 
 
@@ -33,7 +35,7 @@ class Runner:
         reward._load()
 
     def scores(self, completions: Sequence[Completion]) -> list[Score]:
-        """A checked score for each answer."""
+        """A checked score for each completion."""
         reward = self.reward
         try:
             results = reward(completions)
@@ -52,7 +54,7 @@ class Runner:
     def _culprit(self, completions: Sequence[Completion], error: Exception) -> str:
         if len(completions) == 1:
             return describe(completions[0])
-        for completion in completions[:_MOST_RETRIES]:
+        for completion in completions[:_MAX_RETRIES]:
             try:
                 self.reward([completion])
             except Exception as again:
@@ -75,37 +77,43 @@ class Runner:
 
 
 class TimedRunner:
-    """Runs a reward in a process of its own. An answer that overruns gets the worst score, and is counted."""
+    """Runs a reward in a subprocess. A completion that times out gets the worst score, and is counted."""
 
     def __init__(self, reward: Reward) -> None:
         self.reward = reward
-        self._worker = Worker(partial(Runner, reward), reward.name)
-        self._takes_batch, self._reads_media = self._worker.call("needs", seconds=60)
+        self._worker = reward_worker(partial(Runner, reward), reward.name)
+        try:
+            self._takes_batch, self._reads_media = self._worker.call("needs", timeout=60)
+        except PicklingError as error:
+            raise ConfigError(
+                f"The reward {reward.name!r} has a timeout, so it runs in a subprocess, but it cannot be pickled: "
+                f"{error}. Set its timeout to 0, or have it make that object on first use."
+            ) from error
         self._counts: Counter[str] = Counter(timeouts=0)
         self._recent: deque[tuple[float, int]] = deque(maxlen=_PARTS)
         self._warned = False
 
     def scores(self, completions: Sequence[Completion]) -> list[Score]:
-        """A checked score for each answer."""
+        """A checked score for each completion."""
         if not self._reads_media:
             completions = [completion._without_media() for completion in completions]
         if self._takes_batch:
-            scores: Sequence[Score | None] = self._try(completions) or self._around_culprits(completions)
+            scores: Sequence[Score | None] = self._try(completions) or self._score_around_timeouts(completions)
         else:
             scores = [alone[0] if (alone := self._try([completion])) else None for completion in completions]
         self._counts["timeouts"] += sum(score is None for score in scores)
-        # Never better than what another answer got, or a policy could learn to hang its checker.
+        # Never better than what another completion got, or a policy could learn to hang its checker.
         totals = [0.0, *(score.total for score in scores if score and score.total is not None)]
         worst = min(totals, key=lambda total: total * self.reward.weight) if self.reward._has_total else None
         return [score or Score(worst, tokens={}) for score in scores]
 
     def _try(self, completions: Sequence[Completion]) -> list[Score] | None:
-        """The scores, or None after an overrun."""
+        """The scores, or None after a timeout or a crash."""
         pace = sum(took for took, _ in self._recent) / max(1, sum(count for _, count in self._recent))
-        seconds = self.reward._timeout + _SLACK * pace * (len(completions) - 1)
+        timeout = self.reward._timeout + _SLACK * pace * (len(completions) - 1)
         try:
-            scores, counts = self._worker.call("scores_and_counts", completions, seconds=seconds)
-        except Overrun:
+            scores, counts = self._worker.call("scores_and_counts", completions, timeout=timeout)
+        except CallAborted:
             if len(completions) == 1:
                 self._warn(completions[0])
             return None
@@ -113,40 +121,40 @@ class TimedRunner:
         self._recent.append((self._worker.last_seconds, len(completions)))
         return scores
 
-    def _around_culprits(self, completions: Sequence[Completion]) -> Sequence[Score | None]:
-        """Score a batch that overran: because of some answers, or only because it is large."""
+    def _score_around_timeouts(self, completions: Sequence[Completion]) -> Sequence[Score | None]:
+        """Score a batch that timed out: because of some completions, or only because it is large."""
         if len(completions) == 1:
             return [None]
         self._recent.clear()  # the search measures the pace anew
-        culprits = set(self._search(completions, range(len(completions))))
-        sound = [each for row, each in enumerate(completions) if row not in culprits]
-        # Another answer stands in for each, since a function may compare answers, or count on whole groups.
-        of_group = {each.group: each for each in sound}
-        scores = sound and self._try(
-            [of_group.get(each.group, sound[0]) if row in culprits else each for row, each in enumerate(completions)]
+        timed_out = set(self._search(completions, range(len(completions))))
+        healthy = [each for row, each in enumerate(completions) if row not in timed_out]
+        # Another completion stands in for each, since a function may compare them, or count on whole groups.
+        of_group = {each.group: each for each in healthy}
+        scores = healthy and self._try(
+            [of_group.get(each.group, healthy[0]) if row in timed_out else each for row, each in enumerate(completions)]
         )
         if not scores:
             self._warn(completions[0])
-        return [scores[row] if scores and row not in culprits else None for row in range(len(completions))]
+        return [scores[row] if scores and row not in timed_out else None for row in range(len(completions))]
 
     def _search(self, completions: Sequence[Completion], rows: range) -> list[int]:
-        """Those of the rows that overrun on their own."""
-        culprits = []
+        """Those of the rows that time out on their own."""
+        timed_out = []
         size = math.ceil(len(rows) / _PARTS)
         for part in (rows[start : start + size] for start in range(0, len(rows), size)):
             try:
                 if self._try([completions[row] for row in part]) is None:
-                    culprits += list(part) if len(part) == 1 else self._search(completions, part)
-            except RewardError:  # it may only dislike a part of a batch; a true fault comes again on the whole
+                    timed_out += list(part) if len(part) == 1 else self._search(completions, part)
+            except RewardError:  # it may only need a whole batch; a real error is raised again on that
                 continue
-        return culprits
+        return timed_out
 
     def _warn(self, completion: Completion) -> None:
         if not self._warned:
             self._warned = True
             warnings.warn(
                 f"The reward {self.reward.name!r} ran past {self.reward._timeout:g} s, or out of stack or memory, on "
-                f"{describe(completion)}. Such answers get the worst score, and are counted in "
+                f"{describe(completion)}. Such completions get the worst score, and are counted in "
                 f"reward/{self.reward.name}/timeouts. If the reward is only slow, raise its timeout.",
                 stacklevel=1,
             )

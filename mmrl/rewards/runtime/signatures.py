@@ -63,7 +63,7 @@ def verl_batch_arguments(completions: Sequence[Completion]) -> dict[str, Any]:
 def trl_arguments(completions: Sequence[Completion]) -> dict[str, Any]:
     return _columns(completions) | {
         "prompts": [_trl_prompt(each.sample) for each in completions],
-        "completions": [each.text if each.sample.plain_text else [_reply(each)] for each in completions],
+        "completions": [each.text if each.sample.plain_text else [_assistant_message(each)] for each in completions],
         "completion_ids": [each.ids for each in completions],
     }
 
@@ -71,7 +71,9 @@ def trl_arguments(completions: Sequence[Completion]) -> dict[str, Any]:
 def swift_arguments(completions: Sequence[Completion]) -> dict[str, Any]:
     return _columns(completions) | {
         "completions": [each.text for each in completions],
-        "messages": [[*map(_with_marks, each.sample.messages), _reply(each)] for each in completions],
+        "messages": [
+            [*map(_with_placeholders, each.sample.messages), _assistant_message(each)] for each in completions
+        ],
     }
 
 
@@ -105,10 +107,10 @@ def _trl_prompt(sample: Sample) -> Any:
     return stated if isinstance(stated, list) else sample.question if sample.plain_text else sample.messages
 
 
-def _reply(completion: Completion) -> Message:
+def _assistant_message(completion: Completion) -> Message:
     return {"role": "assistant", "content": completion.text}
 
 
-def _with_marks(message: Message) -> Message:
+def _with_placeholders(message: Message) -> Message:
     parts = (part["text"] if part["type"] == "text" else f"<{part['type']}>" for part in message["content"])
     return {**message, "content": "".join(parts)}

@@ -29,7 +29,7 @@ def token_scores(score: Score, completion: Completion, tokenizer: Any) -> dict[s
     if not found:
         return channels
     starts, ends = np.array(token_ranges(tokenizer, completion.ids, completion.text)).reshape(-1, 2).T
-    # Blame goes first, so that it wins a tie with praise whatever the order in which they were given.
+    # Negative scores go first, so that they win a tie whatever the order in which the spans were given.
     for span, (start, end) in sorted(found, key=lambda item: item[0].score):
         channel = "" if span.channel is None else str(span.channel)
         values = channels.setdefault(channel, np.zeros(len(starts), dtype=np.float32))

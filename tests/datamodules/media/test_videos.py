@@ -1,6 +1,5 @@
 import base64
 import logging
-import os
 import signal
 from importlib.util import find_spec
 
@@ -100,9 +99,9 @@ def test_a_clip_of_one_frame(tmp_path, decoder):
     [
         ("a.mp4", {}, 0, "is empty"),
         ("a.mp4", {}, 0.5, r"cannot be read \(PyAV: Invalid data"),
-        ("a.mp4", {"movflags": "faststart"}, 0.8, "is cut short: it states 20.0 s"),
-        ("a.mkv", {}, 0.7, "is cut short: it states 20.0 s"),
-        ("a.avi", {}, 0.6, "is cut short: it states 20.0 s"),
+        ("a.mp4", {"movflags": "faststart"}, 0.8, "is truncated: it states 20.0 s"),
+        ("a.mkv", {}, 0.7, "is truncated: it states 20.0 s"),
+        ("a.avi", {}, 0.6, "is truncated: it states 20.0 s"),
     ],
 )
 def test_an_empty_or_cut_file_is_named(tmp_path, clip, name, options, share, message):
@@ -128,7 +127,7 @@ def fake_decord(tmp_path, monkeypatch):
 
     def install(action):
         (tmp_path / "decord.py").write_text(f"import os\ndef VideoReader(*args, **kwargs):\n    {action}\n")
-        monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+        monkeypatch.syspath_prepend(tmp_path)
         decoder_module._process().close()
 
     yield install
@@ -138,14 +137,14 @@ def fake_decord(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("action", "cause"),
     [
-        ("9**9**9", "not done within the limit of 1.5 s"),
+        ("9**9**9", "not done within the limit of 1 s"),
         ("os.abort()", "crashed"),
         ("raise OSError('no')", "OSError: no"),
     ],
 )
 def test_pyav_takes_over_when_decord_hangs_crashes_or_raises(clip, fake_decord, caplog, action, cause):
     fake_decord(action)
-    assert numbers(load_video(clip, 2, decode_timeout=1.5)) == [0, 29]
+    assert numbers(load_video(clip, 2, decode_timeout=1)) == [0, 29]
     assert f"after a failure (decord on h264: {cause})" in caplog.text
 
 
@@ -157,7 +156,8 @@ def test_when_both_decoders_fail_the_first_error_is_kept(tmp_path, fake_decord):
 
 
 def test_a_decoder_that_never_answers_is_killed_and_replaced(clip):
-    stuck = decoder_module._process().child
+    load_video(clip, 2)
+    stuck = decoder_module._process().process
     stuck.send_signal(signal.SIGSTOP)
     with pytest.raises(RecordError, match=r"a\.mp4' cannot be read .*limit of 0.2 s.*decode_timeout"):
         load_video(clip, decode_timeout=0.2)

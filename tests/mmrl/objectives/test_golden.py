@@ -6,7 +6,7 @@ from mmrl.objectives.loss import Loss
 from mmrl.rewards import CCC
 from tests.helpers import assert_golden, bare_rollouts, golden_cases
 from tests.mmrl.objectives.cases import loss_and_gradient
-from tests.mmrl.rewards.answers import answers, record, run
+from tests.mmrl.rewards.helpers import record, rollouts_of, run
 
 OBJECTIVES = {
     "ppo": lambda p: objectives.ClippedObjective(p["lo"], p["hi"], p["dual_clip"]),
@@ -73,5 +73,5 @@ def test_golden_concordance():
     group = given["group"].unique(return_inverse=True)[1].tolist()
     targets = dict(zip(group, given["targets"].tolist(), strict=True))
     texts = [str(number) for number in given["predictions"].tolist()]
-    rollouts = answers(texts, [record(str(targets[index])) for index in sorted(targets)], group)
+    rollouts = rollouts_of(texts, [record(str(targets[index])) for index in sorted(targets)], group)
     assert_golden(run(CCC(), rollouts)[0].reward, expected["rewards"])

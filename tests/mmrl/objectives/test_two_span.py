@@ -12,7 +12,7 @@ from mmrl.objectives.two_span import AfterReasoning
 from mmrl.rewards import ExactAnswer, Format
 from mmrl.signals import Models
 from tests.mmrl.objectives.cases import assert_near, at_ratios, loss_and_gradient, own_loss
-from tests.mmrl.rewards.answers import BYTES, answers
+from tests.mmrl.rewards.helpers import BYTES, rollouts_of
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,7 @@ from tests.mmrl.rewards.answers import BYTES, answers
 def test_where_the_final_answer_starts(text, reasoning, final):
     # A token is a byte here, and a character is written by its last byte. The end token is counted too.
     models = Models(SimpleNamespace(adapter=SimpleNamespace(tokenizer=BYTES)))
-    found = AfterReasoning()(answers([text, "x" * 40]), models)
+    found = AfterReasoning()(rollouts_of([text, "x" * 40]), models)
     assert found[0].tolist() == [0] * reasoning + [1] * final + [0] * (41 - reasoning - final)
 
 

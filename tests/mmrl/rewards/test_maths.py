@@ -5,7 +5,7 @@ import pytest
 
 from mmrl.rewards import Completion, MathAnswer
 from mmrl.rewards.runtime import pool
-from mmrl.rewards.runtime.worker import Worker
+from mmrl.utils.worker_process import WorkerProcess
 from tests.helpers import read_jsonl, sample, shared
 
 
@@ -52,13 +52,13 @@ def test_equality(reward, text, reference, expected):
 @pytest.fixture
 def checks(monkeypatch):
     """The worker and the arguments of each check."""
-    seen, call = [], Worker.call
+    seen, call = [], WorkerProcess.call
 
-    def watched(worker, method, *arguments, seconds):
+    def watched(worker, method, *arguments, timeout):
         seen.append((worker, arguments))
-        return call(worker, method, *arguments, seconds=seconds)
+        return call(worker, method, *arguments, timeout=timeout)
 
-    monkeypatch.setattr(Worker, "call", watched)
+    monkeypatch.setattr(WorkerProcess, "call", watched)
     return seen
 
 
@@ -75,7 +75,7 @@ def test_a_pair_is_checked_once_and_a_small_batch_starts_no_more_processes(rewar
     assert reward([]) == []
 
 
-def test_a_subclass_scores_each_answer_its_own_way(reward):
+def test_a_subclass_scores_each_completion_its_own_way(reward):
     class Signed(MathAnswer):
         def score(self, completion):
             return 2 * super().score(completion) - 1
@@ -85,23 +85,12 @@ def test_a_subclass_scores_each_answer_its_own_way(reward):
     assert signed(batch([("1", "1"), ("2", "1")])) == [1, -1]
 
 
-def test_a_large_batch_is_spread_over_the_cores_and_keeps_its_order_and_its_time_limit(checks, monkeypatch):
-    monkeypatch.setattr(pool, "cores_per_rank", lambda: 2)
-    pairs = [(f"\\boxed{{{number}}}", str(number + (number % 3 > 0))) for number in range(100)]
-    runaway = [("\\boxed{9^{9^{9^{9}}}}", "1")]
-    with closing(MathAnswer(timeout=2)) as reward:
-        assert reward(batch(runaway + pairs + runaway)) == [0, *(number % 3 == 0 for number in range(100)), 0]
-        assert reward.take_counts() == {"timeouts": 2}
-    assert len(checks) == 101
-    assert len({worker for worker, _ in checks}) == 2
-
-
 def test_it_works_off_the_main_thread(reward):
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(score, reward, "\\boxed{2/4}", "0.5").result() == 1
 
 
-def test_an_answer_is_not_run_as_code(reward, tmp_path):
+def test_a_completion_is_not_run_as_code(reward, tmp_path):
     assert score(reward, f"\\boxed{{open('{tmp_path}/made', 'w')}}", "1") == 0
     assert not list(tmp_path.iterdir())
 
@@ -112,9 +101,13 @@ def test_the_geometry3k_answers_match_themselves_alone(reward):
         assert [score(reward, f"\\boxed{{{text}}}", answer) for text in (answer, other)] == [1, 0]
 
 
-def test_a_huge_power_times_out_is_counted_and_checking_goes_on():
-    with closing(MathAnswer(timeout=2)) as reward:
-        assert score(reward, "\\boxed{9^{9^{9^{9}}}}", "1") == 0
-        assert score(reward, "\\boxed{1}", "1") == 1
-        assert reward.take_counts() == {"timeouts": 1}
-        assert reward.take_counts() == {"timeouts": 0}
+def test_a_large_batch_is_spread_over_the_cores_and_goes_on_in_order_after_a_timeout(reward, checks, monkeypatch):
+    monkeypatch.setattr(pool, "cores_per_rank", lambda: 2)
+    monkeypatch.setattr(reward, "timeout", 1)
+    pairs = [(f"\\boxed{{{number}}}", str(number + (number % 3 > 0))) for number in range(64)]
+    runaway = [("\\boxed{9^{9^{9^{9}}}}", "1")]
+    assert reward(batch(runaway + pairs + runaway)) == [0, *(number % 3 == 0 for number in range(64)), 0]
+    assert [reward.take_counts() for _ in range(2)] == [{"timeouts": 2}, {"timeouts": 0}]
+    assert len(checks) == 65
+    assert len({worker for worker, _ in checks}) == 2
+    assert score(reward, "\\boxed{1}", "1") == 1  # in the process that was killed

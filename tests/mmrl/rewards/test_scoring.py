@@ -33,11 +33,11 @@ def test_rewards_are_weighted_and_kept_one_by_one():
     assert rollouts.rewards["exact_answer"].tolist() == pytest.approx([1, 0, math.nan], nan_ok=True)
 
 
-def test_an_answer_that_no_reward_applies_to_is_not_scored_zero():
+def test_a_completion_that_no_reward_applies_to_is_not_scored_zero():
     assert scored(RewardSet(["ExactAnswer"])).reward.isnan().tolist() == [False, False, True]
 
 
-def test_right_answers_are_judged_by_the_answer_and_not_the_format():
+def test_correctness_is_judged_by_the_answer_and_not_the_format():
     rewards = RewardSet([Format(), ExactAnswer(weight=0.5)])
     assert [flags.tolist() for flags in rewards.passed(scored(rewards))] == [[True, True, False], [True, False, False]]
     rewards = RewardSet([Format(), ExactAnswer()], pass_reward="format")
@@ -61,17 +61,17 @@ def test_a_function_gets_trls_arguments(plain_text):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda level: [1 / (1 - n) for n in level], r"ZeroDivisionError.*test_scoring.py:\d+.*'c' to record 'second'"),
-        (lambda level: [1, 1, math.nan], "returned nan for the answer 'c' to record 'second'"),
+        (lambda level: [1 / (1 - n) for n in level], r"ZeroDivisionError.*test_scoring.py:\d+.*'c' of record 'second'"),
+        (lambda level: [1, 1, math.nan], "returned nan for the completion 'c' of record 'second'"),
         (lambda level: [1, -math.inf, 1], "returned -inf for .* record 'first'"),
         (lambda level: [1, 1e39, 1], r"returned 1e\+39"),
         (lambda level: [1, "1", 1], "returned '1'"),
-        (lambda level: [1, 1], "returned 2 scores for 3 answers"),
-        (lambda level: 1.0, "returned a float for 3 answers"),
+        (lambda level: [1, 1], "returned 2 scores for 3 completions"),
+        (lambda level: 1.0, "returned a float for 3 completions"),
         (lambda label: [], "it takes label, but the arguments on offer are answer, solution, level"),
     ],
 )
-def test_a_faulty_reward_is_named_with_the_record(function, message):
+def test_a_broken_reward_is_named_with_the_record(function, message):
     with pytest.raises(RewardError, match=f"'mine' .*{message}"):
         scored(RewardSet([FunctionReward(function, name="mine")]))
 
@@ -87,7 +87,7 @@ def test_a_faulty_reward_is_named_with_the_record(function, message):
         (["bad.py:score"], "bad.py failed with SyntaxError"),
     ],
 )
-def test_a_wrong_list_of_rewards_is_refused(rewards, message, tmp_path, monkeypatch):
+def test_a_wrong_list_of_rewards_is_rejected(rewards, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "math.py").write_text("from math import pi\ndef score(): return pi")
     (tmp_path / "bad.py").write_text("def score(:")
@@ -95,7 +95,7 @@ def test_a_wrong_list_of_rewards_is_refused(rewards, message, tmp_path, monkeypa
         RewardSet(rewards)
 
 
-def test_a_rank_with_no_answers_calls_no_reward():
+def test_a_rank_with_no_completions_calls_no_reward():
     rollouts = bare_rollouts(torch.zeros(0, 1))
     RewardSet([lambda completions: 1 / 0])(rollouts)
     assert rollouts.reward.shape == rollouts.correct.shape == (0,)
@@ -109,7 +109,7 @@ def test_a_reward_sees_the_images_sizes_and_the_runs_progress(tiny, kind, resize
         seen.append(completion)
         return len(seen) % 2
 
-    samples = [sample("Where?", [picture(0, 90, 60)]), sample("No picture.")]
+    samples = [sample("Where?", [picture(0, 90, 60)]), sample("No image.")]
     data = ImageDataModule(samples, batch_size=2, shuffle=False, num_workers=0)
     fit(make_module(GRPO, tiny(kind), rewards=[spy], group_size=2), steps=2, data=data)
     media = [(c.group, c.original_size, c.resized_size, len(c.thumbnails)) for c in seen[:4]]

@@ -20,7 +20,7 @@ from mmrl.rewards import (
 )
 from mmrl.rewards.scoring import RewardSet
 from mmrl.utils.errors import ConfigError, RewardError
-from tests.mmrl.rewards.answers import answers, record, run
+from tests.mmrl.rewards.helpers import record, rollouts_of, run
 
 
 def total(reward, text, reference, **fields):
@@ -48,17 +48,17 @@ def test_video_r1s_types_are_chosen_for_each_record_of_one_batch():
     ]
     samples = [record(f"<answer>{reference}</answer>", problem_type=kind) for kind, _, reference, _ in cases]
     texts = [f"<think>5</think><answer> {text} </answer>" for _, text, _, _ in cases]
-    assert run("VideoR1Answer", answers(texts, samples))[0].reward.tolist() == pytest.approx([c[3] for c in cases])
+    assert run("VideoR1Answer", rollouts_of(texts, samples))[0].reward.tolist() == pytest.approx([c[3] for c in cases])
 
 
 def test_a_numerical_reference_that_is_not_one_number_is_matched_as_text():
-    rollouts = answers(["<answer> 1/2 </answer>", "1/3", "1"], [record("1/2", problem_type="numerical")])
+    rollouts = rollouts_of(["<answer> 1/2 </answer>", "1/3", "1"], [record("1/2", problem_type="numerical")])
     assert run("VideoR1Answer", rollouts)[0].reward.tolist() == [1, 0, 0]
 
 
 def test_an_unknown_problem_type_names_its_record():
     with pytest.raises(RewardError, match=r"^a.json:3: its 'problem_type' is 'essay'"):
-        run("VideoR1Answer", answers(["1"], [replace(record(problem_type="essay"), origin="a.json:3")]))
+        run("VideoR1Answer", rollouts_of(["1"], [replace(record(problem_type="essay"), origin="a.json:3")]))
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_boxes_are_never_guessed_at():
 
 def test_temporal_iou_and_its_threshold():
     texts = ["From 10.0s to 20 s", "0:15-0:25", "[12, 20]", "20 to 10", "at 15", "[10, 20], [40, 50]"]
-    rollouts, _ = run(TemporalIoU(threshold=0.7), answers(texts, [record('{"start": 10, "end": 20}')]))
+    rollouts, _ = run(TemporalIoU(threshold=0.7), rollouts_of(texts, [record('{"start": 10, "end": 20}')]))
     assert rollouts.reward.tolist() == pytest.approx([1, 1 / 3, 0.8, 0, 0, 0.5])
     assert rollouts.correct.tolist() == [True, False, True, False, False, False]
     assert total(TemporalIoU(), "1:00:00 to 1:01:30.5", "[3600, 3690.5]") == 1
@@ -131,7 +131,7 @@ def test_set_match(text, reference, expected):
 
 def ccc(targets, groups):
     rows = [(group, text) for group, texts in enumerate(groups) for text in texts]
-    rollouts = answers([text for _, text in rows], [record(t) for t in targets], [group for group, _ in rows])
+    rollouts = rollouts_of([text for _, text in rows], [record(t) for t in targets], [group for group, _ in rows])
     return run(CCC(), rollouts)[0].reward.tolist()
 
 
@@ -146,7 +146,7 @@ def test_ccc():
 
 
 def test_overlong_shaping_leaves_the_verdict_alone():
-    rollouts = answers(["1".ljust(length - 1) for length in (2, 16, 17, 20)])
+    rollouts = rollouts_of(["1".ljust(length - 1) for length in (2, 16, 17, 20)])
     rollouts.sampling = Sampling(max_new_tokens=20)
     run([Overlong(weight=2), ExactAnswer()], rollouts)
     assert rollouts.reward.tolist() == [1, 1, 0.5, -1]
@@ -154,7 +154,7 @@ def test_overlong_shaping_leaves_the_verdict_alone():
 
 
 def test_length_range():
-    rollouts = answers(["a" * (length - 1) for length in (2, 3, 5, 6, 5)])
+    rollouts = rollouts_of(["a" * (length - 1) for length in (2, 3, 5, 6, 5)])
     rollouts.truncated[-1] = True
     assert run(LengthRange(3, 5), rollouts)[0].reward.tolist() == [0, 1, 1, 0, 0]
 
@@ -180,13 +180,13 @@ def test_embedding_similarity():
     assert torch.equal(state, torch.get_rng_state())
     reference = "A man is playing a guitar."
     texts = [f"<answer>{reference}</answer>", "Someone strums a guitar.", "Taxes rose in May.", "", "word " * 600]
-    same, near, far, empty, long = run(reward, answers(texts, [record(reference)]))[0].reward.tolist()
+    same, near, far, empty, long = run(reward, rollouts_of(texts, [record(reference)]))[0].reward.tolist()
     assert (same, empty) == (pytest.approx(1), 0)
     assert 0 <= max(far, long) < 0.2 < 0.5 < near < 0.9
     alone = reward([Completion(texts[1], record(reference)), Completion("a", record(None))])
     assert alone == [pytest.approx(near, abs=1e-5), None]
 
 
-def test_an_encoder_that_cannot_load_is_refused(tmp_path):
+def test_an_encoder_that_cannot_load_is_rejected(tmp_path):
     with pytest.raises(ConfigError, match="Cannot load the encoder"):
         EmbeddingSimilarity(str(tmp_path))

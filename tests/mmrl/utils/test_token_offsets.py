@@ -7,7 +7,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from mmrl.utils.token_offsets import token_ends, token_ranges
 from tests.helpers import SMOLVLM2
-from tests.mmrl.rewards.answers import BYTES
+from tests.mmrl.rewards.helpers import BYTES
 
 
 class WithoutBackend:

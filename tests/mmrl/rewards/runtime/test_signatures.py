@@ -10,7 +10,7 @@ from mmrl.rewards import ExactAnswer, FunctionReward, Score, Span
 from mmrl.rewards.scoring import RewardSet
 from mmrl.utils.errors import ConfigError, RewardError
 from tests.helpers import SMALL_TILES, SMOLVLM2, picture, read_jsonl, read_metrics, sample, shared
-from tests.mmrl.rewards.answers import answers, record, run
+from tests.mmrl.rewards.helpers import record, rollouts_of, run
 
 # Each gives `right` for the reference, and 0 otherwise.
 FILES = {
@@ -56,7 +56,7 @@ def test_each_signature_is_told_apart_and_called(signature, prefix, timeout, tmp
     source = FILES[signature].replace("def reward", f"{prefix}def reward").replace("def __call", f"{prefix}def __call")
     (tmp_path / "theirs.py").write_text(source)
     reward = FunctionReward(f"{tmp_path}/theirs.py:reward", weight=0.5, kwargs={"right": 4}, timeout=timeout)
-    rollouts, _ = run(reward, answers(["a", "b", "b"], [record("a"), record("b")], group=[0, 0, 1]))
+    rollouts, _ = run(reward, rollouts_of(["a", "b", "b"], [record("a"), record("b")], group=[0, 0, 1]))
     assert (rollouts.reward.tolist(), rollouts.correct.tolist()) == ([2, 0, 2], [True, False, True])
     logged = {"easyr1": {"reward/accuracy"}, "verl": {"reward/acc"}}.get(signature, set())
     assert set(rollouts.rewards) == {"reward", *logged}
@@ -70,7 +70,7 @@ def test_easyr1s_accuracy_decides_what_is_right():
             for hit, each in zip(hits, inputs, strict=True)
         ]
 
-    rollouts, _ = run(compute_score, answers(["1", "22"]))
+    rollouts, _ = run(compute_score, rollouts_of(["1", "22"]))
     assert rollouts.correct.tolist() == [True, False]
     assert rollouts.rewards["compute_score/n"].tolist() == [2, 3]
 
@@ -82,20 +82,20 @@ def test_verl_gets_the_records_own_values():
         seen.append(rest)
 
     stated = record("[1, 2]", data_source="me/shapes", reward_model={"ground_truth": [1, 2]}, extra_info={"index": 7})
-    run(score, answers(["a", "b"], [stated, record("x")]))
+    run(score, rollouts_of(["a", "b"], [stated, record("x")]))
     assert seen == [
         {"data_source": "me/shapes", "ground_truth": [1, 2], "extra_info": {"index": 7}},
         {"data_source": None, "ground_truth": "x", "extra_info": {}},
     ]
 
 
-def test_swift_gets_the_chat_with_its_answer_and_an_object_can_be_called_as_trl():
+def test_swift_gets_the_chat_with_its_completion_and_an_object_can_be_called_as_trl():
     class Spy:
         def __call__(self, completions, **kwargs):
             self.completions, self.kwargs = completions, kwargs
             return [0]
 
-    spy, rollouts = Spy(), answers(["a"], [sample("What?", [picture(0)])])
+    spy, rollouts = Spy(), rollouts_of(["a"], [sample("What?", [picture(0)])])
     run(spy, rollouts)
     assert spy.completions == ["a"]
     assert spy.kwargs["messages"] == [
@@ -113,7 +113,7 @@ def test_trl_gets_the_trainers_state_the_stated_prompt_and_its_loggers():
         log_metric("accuracy", 1)
         return [trainer_state.global_step / trainer_state.max_steps, trainer_state.max_steps]
 
-    rollouts = answers(["a", "b"], [record("[4]", prompt=[{"role": "user", "content": "as stated"}], solution=[4])])
+    rollouts = rollouts_of(["a", "b"], [record("[4]", prompt=[{"role": "user", "content": "as stated"}], solution=[4])])
     assert run(mine, rollouts)[0].reward[0] == 0
     rollouts.step, rollouts.progress = 3, 0.25
     run(mine, rollouts)
@@ -128,7 +128,7 @@ def test_trl_gets_the_trainers_state_the_stated_prompt_and_its_loggers():
 def test_trls_own_rewards_run_unchanged():
     theirs = pytest.importorskip("trl.rewards")
     rewards = [theirs.think_format_reward, FunctionReward(theirs.get_soft_overlong_punishment(20, 10), name="long")]
-    rollouts, _ = run(rewards, answers(["<think></think>1", "1"]))
+    rollouts, _ = run(rewards, rollouts_of(["<think></think>1", "1"]))
     assert rollouts.rewards["think_format_reward"].tolist() == [1, 0]
     assert rollouts.rewards["long"].tolist() == pytest.approx([-0.7, 0])
 
@@ -138,7 +138,7 @@ def test_media_and_spans_cross_to_a_functions_process_and_back(tmp_path):
         "from mmrl.rewards import Score, Span\n"
         "def widths(completions, image): return [Score(each.width, [Span('b', -1)]) for each in image]"
     )
-    rollouts, _ = run(f"{tmp_path}/mine.py:widths", answers(["ab"], [sample("?", [picture(0, width=9)])]))
+    rollouts, _ = run(f"{tmp_path}/mine.py:widths", rollouts_of(["ab"], [sample("?", [picture(0, width=9)])]))
     assert (rollouts.reward.tolist(), rollouts.token_rewards["widths"].tolist()) == ([9], [[0, -1, 0]])
 
 
@@ -151,9 +151,9 @@ def test_async_calls_run_together_on_one_loop_even_inside_another():
         return Score(len(completion.text), [Span("a", 1)])
 
     async def notebook():
-        return run(together, answers(["a", "bb", "ccc"]))[0]
+        return run(together, rollouts_of(["a", "bb", "ccc"]))[0]
 
-    assert run(together, answers(["a", "bb", "ccc"]))[0].reward.tolist() == [1, 2, 3]
+    assert run(together, rollouts_of(["a", "bb", "ccc"]))[0].reward.tolist() == [1, 2, 3]
     assert asyncio.run(notebook()).reward.tolist() == [1, 2, 3]
     assert len(loops) == 1
 
@@ -162,7 +162,7 @@ def test_a_partial_keeps_its_name_and_signature():
     def scaled(completions, by):
         return [by * len(chat[0]["content"]) for chat in completions]
 
-    assert run(partial(scaled, by=2), answers(["abc"]))[0].rewards["scaled"].tolist() == [6]
+    assert run(partial(scaled, by=2), rollouts_of(["abc"]))[0].rewards["scaled"].tolist() == [6]
 
 
 @pytest.mark.parametrize(
@@ -178,21 +178,21 @@ def test_a_partial_keeps_its_name_and_signature():
         (3, {}, "3 is no reward"),
     ],
 )
-def test_a_function_that_cannot_be_called_is_refused_at_start_up(function, options, message):
+def test_a_function_that_cannot_be_called_is_rejected_at_start_up(function, options, message):
     with pytest.raises(ConfigError, match=message):
         RewardSet([FunctionReward(function, **options)])
 
 
-def test_a_fault_in_another_process_names_the_line_and_the_record(tmp_path):
+def test_a_error_in_another_process_names_the_line_and_the_record(tmp_path):
     (tmp_path / "mine.py").write_text("\nasync def inverse(solution_str):\n    return 1 / int(solution_str)")
     samples = [replace(record(), origin=f"data.jsonl:{line}") for line in (1, 2)]
-    with pytest.raises(RewardError, match=r"ZeroDivisionError.*mine.py:3, on the answer '0' to data.jsonl:2"):
-        run(f"{tmp_path}/mine.py:inverse", answers(["1", "0"], samples))
+    with pytest.raises(RewardError, match=r"ZeroDivisionError.*mine.py:3, on the completion '0' of data.jsonl:2"):
+        run(f"{tmp_path}/mine.py:inverse", rollouts_of(["1", "0"], samples))
 
 
 def test_a_dict_needs_its_score():
     with pytest.raises(RewardError, match=r"a dict of accuracy for .* under 'overall'"):
-        run(lambda reward_input: {"accuracy": 1}, answers(["1"]))
+        run(lambda reward_input: {"accuracy": 1}, rollouts_of(["1"]))
 
 
 @pytest.mark.pretrained

@@ -35,11 +35,11 @@ def three_workers(monkeypatch):
 
 
 def test_workers_run_at_once_outlive_an_error_and_end_when_closed(three_workers, tmp_path):
-    processes = set(three_workers.map("meet", [(tmp_path,)] * 200, seconds=60))
+    processes = set(three_workers.map("meet", [(tmp_path,)] * 200, timeout=60))
     assert [type(each) for each in processes] == [int] * 3
     with pytest.raises(RewardError, match="7 is odd"):
-        three_workers.map("half", [(2,), (7,), *[(4,)] * 200], seconds=60)
-    assert three_workers.map("half", [(2 * number,) for number in range(200)], seconds=60) == list(range(200))
+        three_workers.map("half", [(2,), (7,), *[(4,)] * 200], timeout=60)
+    assert three_workers.map("half", [(2 * number,) for number in range(200)], timeout=60) == list(range(200))
     assert all(map(psutil.pid_exists, processes))
     three_workers.close()
     assert not any(map(psutil.pid_exists, processes))

@@ -17,8 +17,8 @@ def record(answer="1", question="?", **columns):
     return replace(sample(question, answer=answer), columns=columns)
 
 
-def answers(texts, samples=None, group=None, tokenizer=BYTES):
-    """Each text with an end token. All answer one record, or each its own."""
+def rollouts_of(texts, samples=None, group=None, tokenizer=BYTES):
+    """Each text with an EOS token. All belong to one record, or each to its own."""
     samples = samples or [record()]
     group = group or (range(len(texts)) if len(samples) > 1 else [0] * len(texts))
     ids = [torch.tensor([*tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_token_id]) for text in texts]
