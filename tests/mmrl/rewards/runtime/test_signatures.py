@@ -216,7 +216,7 @@ def test_geometry3k_trains_smolvlm2_with_a_reward_file_in_each_signature(mmrl, t
     model = {"model_name": SMOLVLM2, "processor_kwargs": SMALL_TILES, "group_size": 2, "max_new_tokens": 4}
     model["rewards"] = [f"{name}_reward.py:{name}" for name in files]
     trainer = {"max_steps": 1, "accelerator": "cpu", "enable_checkpointing": False}
-    config = {"model": model, "data": {"train": str(problems), "batch_size": 10, "num_workers": 0}, "trainer": trainer}
+    config = {"model": model, "data": {"train": str(problems), "batch_size": 3, "num_workers": 0}, "trainer": trainer}
     (tmp_path / "run.yaml").write_text(json.dumps(config))
     status, printed = mmrl("fit", "--config", "run.yaml")
     assert status == 0, printed
