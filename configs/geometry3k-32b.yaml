@@ -36,6 +36,7 @@ data:
     val: hiyouga/geometry3k@test
     prompt_template: >-
       {{ content | trim }} Reason step by step inside <think> </think> tags, then give the final answer in \boxed{}.
+    qwen_vl_utils: true  # the image sizes that the model gets at inference
     batch_size: 32  # on each GPU, so 512 a rollout
     val_batch_size: 16
     num_workers: 4

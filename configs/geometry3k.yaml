@@ -1,4 +1,4 @@
-# Qwen2.5-VL-3B on Geometry3K with GRPO, in EasyR1's settings but for its clip. For 8 GPUs.
+# Qwen2.5-VL-3B on Geometry3K with GRPO, in EasyR1's settings but for its clip range. For 8 GPUs.
 seed_everything: 1
 model:
   class_path: mmrl.GRPO
@@ -36,6 +36,7 @@ data:
     val: hiyouga/geometry3k@test
     prompt_template: >-
       {{ content | trim }} Reason step by step inside <think> </think> tags, then give the final answer in \boxed{}.
+    qwen_vl_utils: true  # the image sizes that the model gets at inference
     batch_size: 64  # on each GPU, so 512 a rollout
     val_batch_size: 16
     num_workers: 4

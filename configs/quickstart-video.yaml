@@ -1,4 +1,4 @@
-# SmolVLM2-256M learns which digit a clip shows last, with Video-KTR, in minutes on a CPU.
+# SmolVLM2-256M learns which digit a video shows last, with Video-KTR, in minutes on a CPU.
 seed_everything: 0
 model:
   class_path: mmrl.VideoKTR
@@ -10,7 +10,7 @@ model:
       max_image_size: {longest_edge: 256}
     rewards: [NumberAnswer]
     group_size: 8
-    temperature: 0.6  # at 1 the untrained model rambles, and too few answers are right to learn from
+    temperature: 0.6  # at 1 the untrained model rambles, and too few completions are right to learn from
     max_new_tokens: 4
     freeze_vision: true
     freeze_embeddings: true

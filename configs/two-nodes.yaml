@@ -25,6 +25,7 @@ data:
     val: hiyouga/geometry3k@test
     prompt_template: >-
       {{ content | trim }} Reason step by step inside <think> </think> tags, then give the final answer in \boxed{}.
+    qwen_vl_utils: true  # the image sizes that the model gets at inference
     batch_size: 8  # on each GPU, so 128 an update
     num_workers: 4
     on_bad_record: skip

@@ -1,4 +1,4 @@
-# Qwen2.5-VL-7B on Video-R1's clips with Video-KTR, in the authors' settings. For 8 GPUs.
+# Qwen2.5-VL-7B on Video-R1's videos with Video-KTR, in the authors' settings. For 8 GPUs.
 # Download the dataset Video-R1/Video-R1-data into Video-R1-data/ and unpack its media there.
 # Video-R1-Holmes-16k.json is the authors' own list of records. Without it, train on Video-R1-260k.json.
 seed_everything: 42
@@ -34,6 +34,7 @@ data:
       {{ content | trim }} Reason step by step inside <think> </think> tags, then give
       {{ {"multiple choice": "the letter of your choice", "numerical": "the number", "regression": "the number",
       "OCR": "the text that you read"}.get(problem_type, "your answer") }} inside <answer> </answer> tags.
+    qwen_vl_utils: true  # the frames and sizes that the model gets at inference
     fps: 2
     max_frames: 16
     max_pixels: 100352

@@ -33,6 +33,7 @@ data:
     val: chamber111/VPPO_MMK12_validation@train
     prompt_template: >-
       {{ content | trim }} Reason step by step inside <think> </think> tags, then give the final answer in \boxed{}.
+    qwen_vl_utils: true  # the image sizes that the model gets at inference
     batch_size: 48  # on each GPU, so 384 a rollout
     val_batch_size: 16
     num_workers: 4

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Literal
 from weakref import WeakSet
 
@@ -49,6 +50,7 @@ class ImageDataModule(LightningDataModule):
         shuffle: Whether the training records come in a new order each epoch.
         num_workers: Processes that decode and resize media ahead of the step.
         on_bad_record: Stop the run, or skip the record with a warning and count it.
+        qwen_vl_utils: Take a Qwen model's image sizes and video frames from qwen-vl-utils, as at inference.
     """
 
     def __init__(
@@ -69,6 +71,7 @@ class ImageDataModule(LightningDataModule):
         shuffle: bool = True,
         num_workers: int = 2,
         on_bad_record: Literal["stop", "skip"] = "stop",
+        qwen_vl_utils: bool = False,
     ) -> None:
         super().__init__()
         self.sources: dict[str, Any] = {"train": train, "val": val, "test": test, "predict": predict or test or val}
@@ -85,6 +88,7 @@ class ImageDataModule(LightningDataModule):
         self.num_workers = num_workers
         require(on_bad_record in ("stop", "skip"), f"on_bad_record must be stop or skip, got {on_bad_record!r}.")
         self.skip_bad = on_bad_record == "skip"
+        self.qwen_vl_utils = qwen_vl_utils
         self.clip_reader: ClipReader | None = None
         self.samples: dict[str, Sequence[Sample]] = {}
         self._loaders: WeakSet[PromptLoader] = WeakSet()
@@ -122,6 +126,8 @@ class ImageDataModule(LightningDataModule):
             raise RecordError(f"Every record that was tried is bad, so there is none to use. {errors[0]}")
 
     def _dataset(self, samples: Sequence[Sample], preparer: Any) -> PromptDataset:
+        if self.qwen_vl_utils and preparer is not None:
+            preparer = replace(preparer, qwen_vl_utils=True)
         return PromptDataset(samples, self.formatter, preparer, self.skip_bad, self.clip_reader, self.fetch_urls)
 
     def train_dataloader(self) -> PromptLoader:

@@ -1,4 +1,4 @@
-"""The DataModule for clips, images and text."""
+"""The DataModule for videos, images and text."""
 
 from importlib.util import find_spec
 from typing import Any, Literal
@@ -12,22 +12,22 @@ from .media.load_video import ClipReader
 
 
 class VideoDataModule(ImageDataModule):
-    """Records with clips, images, both or neither. It has every option of ``ImageDataModule`` too.
+    """Records with videos, images, both or neither. It has every option of ``ImageDataModule`` too.
 
-    A clip is a video file or a list of frames. A record may set its clip's start, end and frames for itself.
+    A video is a file or a list of frames. A record may set its video's start, end and frames for itself.
 
     Args:
         train: The training records.
         val: The validation records.
         test: The records for ``mmrl test``.
         predict: The records for ``mmrl predict``. Default: test, or else val.
-        num_frames: Frames to take from each clip, evenly in time. Default: 8, unless fps is set.
+        num_frames: Frames to take from each video, evenly. Default: 8, or with qwen_vl_utils 2 a second.
         fps: Take this many frames a second instead.
-        max_frames: Where a rate would give more frames than this, take this many, evenly.
-        max_pixels: The most pixels in a frame, once it is resized for the model. Default: the processor's own.
+        max_frames: Where a rate would give more frames than this, take this many. Default: 64, or qwen-vl-utils' 768.
+        max_pixels: The most pixels in a frame, once it is resized for the model. Default: the model's usual.
         frame_rate: The frames a second of a list of frames whose record states none.
         decoder: auto is decord where it is installed and suits the file, and otherwise PyAV.
-        decode_timeout: Seconds that each decoder may spend on one clip.
+        decode_timeout: Seconds that each decoder may spend on one video.
     """
 
     def __init__(
@@ -39,7 +39,7 @@ class VideoDataModule(ImageDataModule):
         *,
         num_frames: int | None = None,
         fps: float | None = None,
-        max_frames: int = 64,
+        max_frames: int | None = None,
         max_pixels: int | None = None,
         frame_rate: float | None = None,
         decoder: Literal["auto", "pyav"] = "auto",
@@ -52,13 +52,14 @@ class VideoDataModule(ImageDataModule):
             f"num_frames ({num_frames}) and fps ({fps}) both choose the frames. Set one of them to null.",
         )
         self.clip_reader = ClipReader(
-            num_frames=8 if num_frames is None else num_frames,
+            num_frames=num_frames,
             fps=fps,
             max_frames=max_frames,
             max_pixels=max_pixels,
             frame_rate=frame_rate,
             decoder=decoder,
             decode_timeout=decode_timeout,
+            qwen_vl_utils=self.qwen_vl_utils,
         )
         self._with_decord = decoder == "auto" and find_spec("decord") is not None
 

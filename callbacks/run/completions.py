@@ -49,9 +49,9 @@ class CompletionsLog(Callback):
         self._list_skipped(trainer, pl_module, "predict", batch)
 
     def _list_skipped(self, trainer: Trainer, module: Any, split: str, batch: Any) -> None:
-        if not (isinstance(batch, PromptBatch) and batch.skip_faults):  # the same on every rank
+        if not (isinstance(batch, PromptBatch) and batch.skip_bad):  # the same on every rank
             return
-        faults = [(split, fault) for own in module.ranks.gather([str(each) for each in batch.faults]) for fault in own]
+        faults = [(split, fault) for own in module.ranks.gather([str(each) for each in batch.errors]) for fault in own]
         new = [each for each in dict.fromkeys(faults) if each not in self._listed]
         self._listed.update(new)
         if new and self.writes:

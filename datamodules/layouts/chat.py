@@ -10,9 +10,11 @@ from mmrl.records.sample import Message
 from mmrl.utils.errors import RecordError
 
 from ..limits import MAX_PROMPT_CHARACTERS
+from ..warn_once import warn_once
 from .fields import as_list, fold
 
 _MARK = re.compile(r"<(image|video)>")
+_TYPES = ("image", "image_url", "video", "text")
 _ROLES = {"human": "user", "gpt": "assistant"}
 
 
@@ -34,7 +36,7 @@ class Chat:
     Attributes:
         messages: All up to the last one of the user's.
         reply: What a closing assistant turn held. In supervised data that is the answer.
-        media: The sources that content parts themselves hold, by kind.
+        media: The sources that content parts themselves hold, by kind, each with the part's other keys.
     """
 
     messages: list[Message] = field(default_factory=list)
@@ -55,7 +57,7 @@ class Chat:
         if not any(role == "user" for role, _ in turns):
             raise RecordError("the prompt has no message with the role 'user'. Add one.")
         for role, content in turns:
-            # An earlier answer in a conversation may be a number or a box, as the last may.
+            # An earlier assistant turn may be a number or a box, as the last may.
             is_value = role == "assistant" and all(isinstance(each, int | float) for each in as_list(content))
             given = [str(content)] if is_value and content is not None else as_list(content)
             parts = [each for part in given for each in chat._parts(part)]
@@ -64,19 +66,24 @@ class Chat:
 
     def _parts(self, part: Any) -> list[dict[str, str]]:
         part = {"type": "text", "text": part} if isinstance(part, str) else part
-        kind = str(part.get("type")).removesuffix("_url") if isinstance(part, Mapping) else None
+        # A table gives every part the keys of all parts, and qwen-vl-utils lets a part go without its type.
+        given = {key: value for key, value in part.items() if value is not None} if isinstance(part, Mapping) else {}
+        kind = str(given.pop("type", None) or next((key for key in _TYPES if key in given), None)).removesuffix("_url")
         if kind == "text" and isinstance(part.get("text"), str):
             return split_at_marks(_checked(part["text"]))
         if kind not in self.media:
             raise RecordError(
                 f"a message holds {part!r:.80}. Its content must be text, or parts of type text, image or video."
             )
-        keys = [key for key in (kind, f"{kind}_url", "path", "url") if part.get(key) is not None]
-        if keys and kind == "image":
-            self.media[kind].append(part[keys[0]])
-        elif keys:
-            settings = {key: value for key, value in part.items() if key not in ("type", "text", *keys)}
-            self.media[kind].append({**settings, "video": part[keys[0]]})
+        keys = [key for key in (kind, f"{kind}_url", "path", "url") if key in given]
+        options = {key: value for key, value in given.items() if key not in ("text", "index", *keys)}
+        if keys:
+            self.media[kind].append({**options, kind: given[keys[0]]})
+        elif options:
+            warn_once(
+                f"{', '.join(map(str, options))} has no effect in a content part that does not hold its {kind}. "
+                f"Put it beside the {kind} itself: {{{kind!r}: PATH, ...}}."
+            )
         return [{"type": kind}]
 
     def parts(self, kind: str) -> Iterator[dict[str, str]]:

@@ -10,7 +10,7 @@ from typing import Any
 from mmrl.records.sample import Sample
 from mmrl.utils.errors import RecordError
 
-from ..media.locate import MediaResolver
+from ..media.locate import MediaResolver, image_options
 from .chat import Chat, composed
 from .fields import FIELDS, Fields, as_list, fold, holds_value
 
@@ -62,7 +62,8 @@ def to_sample(fields: Fields, media: MediaResolver) -> Sample:
         columns["solution"] = answer
     return Sample(
         messages=chat.messages,
-        images=images,
+        images=[media.image(source) for source in images],
+        image_options={index: options for index, source in enumerate(images) if (options := image_options(source))},
         videos=videos,
         answer=_answer_text(answer, unwrap=answer_field == "solution"),
         columns=columns,
@@ -133,7 +134,7 @@ def _media(fields: Fields, chat: Chat, media: MediaResolver) -> tuple[list[Any],
     timing = {"start": "video_start", "end": "video_end", "frame_rate": "frame_rate"}
     settings = {name: _number(fields.find(role)[1]) for name, role in timing.items()} if sources["video"] else {}
     return (
-        [media.image(source) for source in sources["image"]],
+        sources["image"],
         [media.video(source, settings) for source in sources["video"]],
         {name.partition(".")[0] for name, _ in found.values() if name},
     )

@@ -92,6 +92,8 @@ class StreamInfo:
     display: tuple[int, ...]
     """The signs of the four numbers that turn or mirror the image."""
     codec: str
+    rate: float
+    """The mean frames a second, as the file states it."""
 
 
 def _open(source: str | bytes) -> Any:
@@ -165,6 +167,7 @@ def _probe(source: str | bytes) -> StreamInfo:
             (first.height, first.width),
             tuple(np.sign(np.rint(turn)).astype(int).tolist()),
             stream.codec_context.codec.canonical_name,
+            float(stream.average_rate or stream.guessed_rate or 25),
         )
 
 
@@ -276,18 +279,17 @@ class Decoder:
         for descriptor in (1, 2):  # FFmpeg logs straight to these
             os.dup2(nowhere, descriptor)
 
-    def probe(self, source: str | bytes, try_decord: bool, choice: dict[str, Any]) -> tuple[str, str]:
-        """Choose the frames. Returns the library that will decode them, and the codec."""
+    def probe(self, source: str | bytes, try_decord: bool) -> tuple[str, str, np.ndarray, float]:
+        """The library that will decode the file, its codec, each frame's timestamp, and the frame rate."""
         with _classified(source):
             info = _probe(source)
-            chosen = choose_frames(info.times, **choice)
-            check_size(len(chosen), info.size[0] * info.size[1] * 3)
             use_decord = try_decord and _suits_decord(info)
-        self._job = _with_decord if use_decord else _with_pyav, source, info, chosen
-        return "decord" if use_decord else "PyAV", info.codec
+        self._job = _with_decord if use_decord else _with_pyav, source, info
+        return "decord" if use_decord else "PyAV", info.codec, info.times, info.rate
 
-    def read(self) -> tuple[np.ndarray, list[float]]:
-        """The frames that ``probe`` chose, as uint8 [frame, height, width, 3], and their timestamps."""
-        decode, source, info, chosen = self._job
+    def read(self, chosen: list[int]) -> tuple[np.ndarray, list[float]]:
+        """These frames of the probed file, as uint8 [frame, height, width, 3], and their timestamps."""
+        decode, source, info = self._job
+        check_size(len(chosen), info.size[0] * info.size[1] * 3)
         with _classified(source):
             return decode(source, info, chosen), info.times[chosen].tolist()

@@ -3,6 +3,7 @@
 import logging
 import signal
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
@@ -46,16 +47,19 @@ def _call(process: WorkerProcess, method: str, *arguments: Any, timeout: float, 
         raise DecoderBroken(f"its process was ended, with status {aborted.exit_status}", "") from None
 
 
-def decode(source: str | bytes, choice: dict[str, Any], try_decord: bool, timeout: float) -> Clip:
-    """The chosen frames of a file, by decord or else PyAV. Each has ``timeout`` seconds, and every error is kept."""
+def decode(source: str | bytes, choose: Callable[[Any, float], list[int]], try_decord: bool, timeout: float) -> Clip:
+    """The frames that ``choose`` picks, given all timestamps and the frame rate, by decord or else PyAV.
+
+    Each decoder has ``timeout`` seconds, and every error is kept.
+    """
     name = source if isinstance(source, str) else "an embedded video"
     process, failures = _process(), list[str]()
     _local.videos += 1
     while True:
         decoder, codec = "PyAV", ""  # it probes every file
         try:
-            decoder, codec = _call(process, "probe", source, try_decord, choice, timeout=timeout)
-            clip = Clip(*_call(process, "read", timeout=timeout, spent=process.last_seconds))
+            decoder, codec, times, rate = _call(process, "probe", source, try_decord, timeout=timeout)
+            clip = Clip(*_call(process, "read", choose(times, rate), timeout=timeout, spent=process.last_seconds))
         except (Undecodable, DecoderBroken) as error:
             failures.append(f"{decoder}{codec and f' on {codec}'}: {error.args[0]}")
             if decoder == "decord":

@@ -18,6 +18,7 @@ from .load_video import split_video
 
 # How a JPEG, a PNG, a GIF and a WebP start in base64.
 _BASE64 = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR)[A-Za-z0-9+/=\r\n]{40,}")
+_IMAGE_KEYS = ("bytes", "path", "image", "url")
 
 
 @dataclass
@@ -28,7 +29,7 @@ class MediaResolver:
     fetch_urls: bool
 
     def image(self, source: Any) -> Any:
-        while isinstance(source, Mapping) and (keys := [k for k in ("bytes", "path", "image", "url") if source.get(k)]):
+        while isinstance(source, Mapping) and (keys := [k for k in _IMAGE_KEYS if source.get(k)]):
             source = source[keys[0]]
         if isinstance(source, str) and _BASE64.fullmatch(source):
             return base64.b64decode(source + "==") if len("".join(source.split()).rstrip("=")) % 4 != 1 else b""
@@ -59,6 +60,14 @@ class MediaResolver:
             f"the {kind} {source[:200]!r} does not exist (looked for {str(self.root / name)[:400]}). Correct the "
             "record, or point --data.media_root at the folder that holds it."
         )
+
+
+def image_options(source: Any) -> dict[str, Any]:
+    """The keys that stand beside an image's source, such as qwen-vl-utils' ``max_pixels``."""
+    if not isinstance(source, Mapping):
+        return {}
+    own = {key: value for key, value in source.items() if value is not None and key not in (*_IMAGE_KEYS, "type")}
+    return image_options(next((source[key] for key in _IMAGE_KEYS if source.get(key)), None)) | own
 
 
 def _spellings(name: str, is_uri: bool) -> Any:

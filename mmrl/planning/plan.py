@@ -1,7 +1,7 @@
 """From a run's trainer, module and data to its plan."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -59,7 +59,7 @@ def make_plan(trainer: Trainer, module: GRPO, data: Any, workload: Workload, dev
     length = workload.answer_tokens or longest
     require(length <= longest, f"--answer_tokens is {length}, above --model.max_new_tokens, {longest}. Lower it.")
     sampler = module.sampler
-    prompt = workload.prompt(module.preparer, data.clip_reader)
+    prompt = workload.prompt(replace(module.preparer, qwen_vl_utils=data.qwen_vl_utils), data.clip_reader)
     validates = data.sources["val"] is not None and trainer.limit_val_batches
     sizes = [data.batch_size, data.val_batch_size] if validates else [data.batch_size]
     batches = [PromptBatch(unlike(prompt, size), [], False) for size in sizes]

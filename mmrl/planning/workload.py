@@ -47,7 +47,7 @@ class Workload:
             images, clips = self._media(scale, clip_reader)
             marks = [{"type": "image"}] * len(images) + [{"type": "video"}] * len(clips)
             sample = Sample([{"role": "user", "content": [*marks, {"type": "text", "text": text}]}], images, clips)
-            prompt = preparer.adapter.prepare(sample, images, clips)
+            prompt = preparer.adapter.prepare(sample, images, clips, preparer.qwen_vl_utils)
             vision = int(prompt.vision_mask.sum())
             if not fitted:  # only now is it known what the template takes
                 words, fitted = max(1, words + self.text_tokens - (len(prompt) - vision)), True
@@ -68,7 +68,7 @@ class Workload:
         width, height = (max(1, int(side * scale)) for side in self.media_size)
         if reader is None:
             return [Image.new("RGB", (width, height), "white")], []
-        count = reader.max_frames if reader.fps else reader.num_frames
+        count = reader.most_frames()
         shades = (255 - np.arange(count) % 255).astype(np.uint8)
         frames = np.broadcast_to(shades[:, None, None, None], (count, height, width, 3))
         return [], [Clip(frames, [frame / (reader.fps or 1) for frame in range(count)], reader.max_pixels)]

@@ -58,7 +58,7 @@ def load_adapter(model_name: str, processor_kwargs: Mapping[str, Any] | None = N
     _check_processor_kwargs(processor, processor_kwargs or {})
     if "max_pixels" in _settings(processor.image_processor):
         _keep_pixel_limits(processor, processor_kwargs or {})
-    return ADAPTERS.get(config.model_type, Adapter)(processor, config)
+    return ADAPTERS.get(config.model_type, Adapter)(processor, config, processor_kwargs or {})
 
 
 def _load_processor(model_name: str, config: Any, settings: dict[str, Any]) -> Any:

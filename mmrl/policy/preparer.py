@@ -14,13 +14,14 @@ from mmrl.utils.errors import RecordError
 
 @dataclass
 class Preparer:
-    """Prepares a sample for one model, and refuses it if it is too long. A prompt is never cut."""
+    """Prepares a sample for one model, and rejects it if it is too long. A prompt is never truncated."""
 
     adapter: Adapter
     max_prompt_tokens: int | None
+    qwen_vl_utils: bool = False
 
     def __call__(self, sample: Sample, images: Sequence[Image], clips: Sequence[Clip] = ()) -> Prompt:
-        prompt = self.adapter.prepare(sample, images, clips)
+        prompt = self.adapter.prepare(sample, images, clips, self.qwen_vl_utils)
         if self.max_prompt_tokens is not None and len(prompt) > self.max_prompt_tokens:
             smaller = "--data.num_frames or --data.max_pixels" if clips else "--model.processor_kwargs"
             raise RecordError(

@@ -1,6 +1,7 @@
 """A video, cut down to the frames that a model will see."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from jaxtyping import UInt8
@@ -15,11 +16,20 @@ class Clip:
         times: When each frame is shown, in seconds from the start of the file.
         max_pixels: The most pixels that a frame may have once the model's adapter has resized it, which it does once.
             None leaves that to the model's processor.
+        options: Further keys for qwen-vl-utils' resizing. A list of frames, and no file, has ``sample_fps``.
+        metadata: The ``VideoMetadata`` fields that qwen-vl-utils gives the processor. None derives them from ``times``.
     """
 
     frames: UInt8[np.ndarray, "frame height width 3"]
     times: list[float]
     max_pixels: int | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    metadata: dict[str, Any] | None = None
+
+    @property
+    def part_options(self) -> dict[str, Any]:
+        """The keys that bear on its size, as a content part of qwen-vl-utils would hold them."""
+        return {**self.options, "max_pixels": self.max_pixels} if self.max_pixels else self.options
 
     def __len__(self) -> int:
         return len(self.frames)

@@ -17,13 +17,13 @@ from mmrl.utils.seeds import derive_seed
 
 @dataclass
 class Medium:
-    """One image or clip, at the size the vision tower takes and still 8-bit. An image's tiles are its frames.
+    """One image or video, at the size the vision encoder takes and still 8-bit. An image's tiles are its frames.
 
     Attributes:
-        pixels: The frames. A clip's last one is repeated until they fill whole temporal patches.
-        digests: A hash of each frame. Equal frames share one run of the tower.
-        times: For a clip, the seconds of each frame but the repeats. Empty for an image.
-        transient: Whether it was altered for one pass, so that the tower's output for it is not worth keeping.
+        pixels: The frames. A video's last one is repeated until they fill whole temporal patches.
+        digests: A hash of each frame. Equal frames share one forward pass of the vision encoder.
+        times: For a video, the seconds of each frame but the repeats. Empty for an image.
+        transient: Whether it was altered for one pass, so that its vision features are not worth caching.
     """
 
     pixels: UInt8[Tensor, "frame 3 height width"]
@@ -45,13 +45,13 @@ class Medium:
 
     @property
     def has_order(self) -> bool:
-        """Whether it is a clip that another order of its frames would change."""
+        """Whether it is a video that another order of its frames would change."""
         return bool(self.times) and len(set(self.digests)) > 1
 
 
 @dataclass
 class Prompt:
-    """What the policy reads before it answers. Tensors stay on the CPU until a pass needs them."""
+    """What the policy reads before its completion. Tensors stay on the CPU until a pass needs them."""
 
     sample: Sample
     text: str
@@ -63,9 +63,9 @@ class Prompt:
     processor_output: dict[str, Any] = field(default_factory=dict)
     """For a model without an adapter: the rest of what its processor returned."""
     previews: list[Preview] = field(default_factory=list)
-    """One for each image and clip, in the order of the prompt."""
+    """One for each image and video, in the order of the prompt."""
     remote: bool = False
-    """Whether another rank drew its answers. Then its pixels are not here."""
+    """Whether another rank sampled its completions. Then its pixels are not here."""
     holder: int = 0
     """For a remote prompt, that rank."""
 
@@ -74,7 +74,7 @@ class Prompt:
 
     @property
     def next_position(self) -> int:
-        """Where an answer starts. After a grid of vision tokens this is less than the token count."""
+        """Where a completion starts. After a grid of vision tokens this is less than the token count."""
         return int(self.positions.max()) + 1
 
     @property
@@ -84,7 +84,7 @@ class Prompt:
 
     @property
     def has_order(self) -> bool:
-        """Whether it has a clip that another order of its frames would change."""
+        """Whether it has a video that another order of its frames would change."""
         return any(medium.has_order for medium in self.media)
 
     def for_other_ranks(self) -> "Prompt":
@@ -97,23 +97,23 @@ class Prompt:
 class PromptBatch:
     """What a loader worker hands to the training step.
 
-    Faults travel as values, since a loader that re-raises one buries its message in the worker's traceback.
+    Errors travel as values, since a loader that re-raises one buries its message in the worker's traceback.
 
     Args:
         prompts: The records that could be prepared.
-        faults: Why each of the others could not.
-        skip_faults: Whether to go on without those records.
+        errors: Why each of the others could not.
+        skip_bad: Whether to go on without those records.
     """
 
-    def __init__(self, prompts: list[Prompt], faults: list[MMRLError], skip_faults: bool) -> None:
+    def __init__(self, prompts: list[Prompt], errors: list[MMRLError], skip_bad: bool) -> None:
         self.prompts = prompts
-        self.faults = faults
-        self.skip_faults = skip_faults
+        self.errors = errors
+        self.skip_bad = skip_bad
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Sent as one string of bytes. Otherwise each tensor would hold a file descriptor and a piece of /dev/shm,
         # and a batch of a few hundred prompts runs out of both.
-        return _unpack_batch, (pickle.dumps((self.prompts, self.faults, self.skip_faults)),)
+        return _unpack_batch, (pickle.dumps((self.prompts, self.errors, self.skip_bad)),)
 
 
 def _unpack_batch(packed: bytes) -> PromptBatch:

@@ -20,6 +20,7 @@ class Sample:
         id: The record's own id, or else its number in the dataset.
         origin: Where the record stands, such as ``train.jsonl:412``.
         plain_text: Whether the record is in TRL's text-only layout, whose rewards take strings in place of chats.
+        image_options: qwen-vl-utils' keys, such as ``max_pixels``, by the index of the image that has them.
     """
 
     messages: list[Message]
@@ -30,6 +31,7 @@ class Sample:
     id: str = ""
     origin: str = ""
     plain_text: bool = False
+    image_options: dict[int, dict[str, Any]] = field(default_factory=dict)
 
     @property
     def where(self) -> str:

@@ -26,11 +26,11 @@ def prompts_of(loop: Loop, batch: Batch, tally: Tally, stage: str, warned: set[s
     with loop.ranks.together():
         if not isinstance(batch, PromptBatch):
             return [_prepare(loop, sample) for sample in batch]
-        if batch.faults and not batch.skip_faults:
-            raise batch.faults[0]
-    if batch.skip_faults:
-        tally.total(f"{stage}/skipped_records", len(batch.faults))
-    for error in {str(error) for error in batch.faults} - warned:
+        if batch.errors and not batch.skip_bad:
+            raise batch.errors[0]
+    if batch.skip_bad:
+        tally.total(f"{stage}/skipped_records", len(batch.errors))
+    for error in {str(error) for error in batch.errors} - warned:
         warned.add(error)
         warnings.warn(f"Skipped {error}", stacklevel=1)
     return batch.prompts

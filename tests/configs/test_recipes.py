@@ -1,5 +1,6 @@
 import re
 import sys
+from functools import cache
 
 import pytest
 
@@ -13,7 +14,9 @@ GPU_RECIPES = [name for name in recipes() if "quickstart" not in name]
 TOP_P = {"video-ktr": 0.95, "vppo": 0.99, "pgpo": 0.99}
 
 
+@cache
 def build(name, *words):
+    """Shared between tests, so they only read it."""
     return TrainerCLI(None, ["--config", name, "--trainer.accelerator", "cpu", *words])
 
 
@@ -23,6 +26,7 @@ def test_every_recipe_builds_its_module_data_and_trainer(name):
     assert isinstance(cli.model, GRPO)
     assert cli.datamodule.sources["train"]
     assert cli.trainer.default_root_dir.endswith(name)
+    assert cli.datamodule.qwen_vl_utils == ("Qwen" in cli.model.model_name)
 
 
 @pytest.mark.parametrize("cls", [GRPO, PEPO])
@@ -37,7 +41,7 @@ def test_a_method_gets_its_own_defaults_wherever_it_is_named():
 
 
 @pytest.mark.parametrize(
-    ("name", "rollout", "update", "answers", "tokens", "rate"),
+    ("name", "rollout", "update", "group", "tokens", "rate"),
     [
         ("geometry3k", 512, 128, 5, (2048, 2048), 1e-6),
         ("geometry3k-32b", 512, 128, 5, (2048, 2048), 1e-6),
@@ -46,10 +50,10 @@ def test_a_method_gets_its_own_defaults_wherever_it_is_named():
         ("pgpo", 384, 128, 5, (4096, 2048), 1e-6),
     ],
 )
-def test_a_recipe_has_the_published_sizes_over_all_its_gpus(name, rollout, update, answers, tokens, rate):
+def test_a_recipe_has_the_published_sizes_over_all_its_gpus(name, rollout, update, group, tokens, rate):
     cli = build(name)
     model, prompts = cli.model, cli.datamodule.batch_size * cli.trainer.num_devices * cli.trainer.num_nodes
-    assert (prompts, prompts // model.minibatches, model.sampling.group_size) == (rollout, update, answers)
+    assert (prompts, prompts // model.minibatches, model.sampling.group_size) == (rollout, update, group)
     assert (model.max_prompt_tokens, model.sampling.max_new_tokens, model.learning_rate) == (*tokens, rate)
 
 

@@ -73,7 +73,7 @@ def test_a_video_is_rejected_even_where_bad_records_are_skipped(tiny):
     with pytest.raises(ConfigError, match="Use --data VideoDataModule"):
         data.setup("fit")
     dataset = data._dataset(data.sources["train"], make_module(GRPO, tiny()).preparer)
-    assert not dataset.collate([dataset[0]]).skip_faults
+    assert not dataset.collate([dataset[0]]).skip_bad
 
 
 def test_one_pixel_and_thin_strips_train_or_are_rejected_by_id(family):

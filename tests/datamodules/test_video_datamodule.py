@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -10,9 +12,10 @@ from tests.datamodules.clips import numbered, write_clip
 from tests.helpers import fit, fit_on_video, make_module, picture, read_jsonl, video_samples, write_jsonl
 
 
-@pytest.fixture
-def mixed(tmp_path):
-    """A clip, part of it beside an image, a list of frames, a clip of one frame, and text."""
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
+    """A video, part of it beside an image, a list of frames, a video of one frame, and text."""
+    tmp_path = tmp_path_factory.mktemp("mixed")
     write_clip(tmp_path / "a.mp4")
     write_clip(tmp_path / "one.mp4", 1)
     picture(0).save(tmp_path / "a.png")
@@ -30,10 +33,11 @@ def mixed(tmp_path):
 
 def prompts_of(model, source, **options):
     data = VideoDataModule(source, **{"batch_size": 5, "shuffle": False, "num_workers": 0, "frame_rate": 4, **options})
-    return fit(make_module(GRPO, model), data=data).rollouts[0].prompts
+    module = make_module(GRPO, model, group_size=2, max_new_tokens=2, kl_coef=0.0)
+    return fit(module, data=data).rollouts[0].prompts
 
 
-def test_clips_images_and_text_share_a_batch_and_the_model_gets_true_times(family, mixed):
+def test_videos_images_and_text_share_a_batch_and_the_model_gets_true_times(family, mixed):
     prompts = prompts_of(family, mixed, num_frames=4)
     times = [[np.round(medium.times, 3).tolist() for medium in prompt.media] for prompt in prompts]
     assert times == [[[0, 1, 1.9, 2.9]], [[], [1, 1.2, 1.4, 1.6]], [[0, 0.25, 0.5]], [[0]], []]
@@ -61,9 +65,10 @@ def test_ready_clips_pass_through(tiny):
     assert torch.equal(found.gradients[0], fit_on_video(make_module(GRPO, tiny())).gradients[0])
 
 
-def test_a_bad_clip_names_its_record_or_is_skipped(tiny, mixed):
-    mixed.with_name("one.mp4").write_bytes(b"no clip")
-    with pytest.raises(RecordError, match=r"^\S*d\.jsonl:4: the clip .*one\.mp4' cannot be read"):
+def test_a_bad_video_names_its_record_or_is_skipped(tiny, mixed, tmp_path):
+    mixed = shutil.copytree(mixed.parent, tmp_path / "copy") / mixed.name
+    mixed.with_name("one.mp4").write_bytes(b"no video")
+    with pytest.raises(RecordError, match=r"^\S*d\.jsonl:4: the video .*one\.mp4' cannot be read"):
         prompts_of(tiny(), mixed)
     with pytest.warns(UserWarning, match=r"Skipped .*d\.jsonl:4"):
         assert [prompt.sample.id for prompt in prompts_of(tiny(), mixed, on_bad_record="skip")] == list("1235")
@@ -72,7 +77,7 @@ def test_a_bad_clip_names_its_record_or_is_skipped(tiny, mixed):
 @pytest.mark.parametrize(
     "options", [{"num_frames": 4, "fps": 1}, {"num_frames": 0}, {"decode_timeout": 0}, {"frame_rate": float("nan")}]
 )
-def test_options_that_cannot_work_are_refused(options):
+def test_options_that_cannot_work_are_rejected(options):
     with pytest.raises(ConfigError, match=next(iter(options))):
         VideoDataModule(**options)
 

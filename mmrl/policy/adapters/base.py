@@ -1,6 +1,6 @@
 """Prepares prompts for any model, through its processor alone."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from PIL.Image import Image, new
 from torch import Tensor
 from torch.nn.functional import pad
 
+from mmrl.policy.adapters.qwen_resize import QwenResizer
 from mmrl.policy.adapters.timing import video_metadata
 from mmrl.policy.vocabulary import control_tokens
 from mmrl.records.clip import Clip
@@ -20,8 +21,8 @@ from mmrl.records.thumbnails import Preview, size_of
 from mmrl.utils.blame import as_internal_error, raise_if_internal
 from mmrl.utils.errors import RecordError, brief
 
-# How templates and processors refuse a chat or a shape. Any other error is a mismatch between mmrl and transformers.
-_REFUSALS = (ArithmeticError, RuntimeError, TemplateError, ValueError)
+# How templates and processors reject a chat or a shape. Any other error is a mismatch between mmrl and transformers.
+_INPUT_ERRORS = (ArithmeticError, RuntimeError, TemplateError, ValueError)
 
 
 class Adapter:
@@ -30,10 +31,12 @@ class Adapter:
     Args:
         processor: The model's processor.
         config: The model's config.
+        processor_kwargs: The settings that the user gave the processor.
     """
 
-    def __init__(self, processor: Any, config: Any) -> None:
+    def __init__(self, processor: Any, config: Any, processor_kwargs: Mapping[str, Any]) -> None:
         self.processor = processor
+        self.processor_kwargs = processor_kwargs
         self.tokenizer = processor.tokenizer
         self.config = config
         self.control_tokens = list(control_tokens(self.tokenizer, config).values())
@@ -45,18 +48,24 @@ class Adapter:
         """The longest sequence that the model was made for."""
         return getattr(self.config.get_text_config(), "max_position_embeddings", None)
 
-    def prepare(self, sample: Sample, images: Sequence[Image], clips: Sequence[Clip] = ()) -> Prompt:
-        """Write the chat out, resize the media and tokenise."""
+    def prepare(
+        self, sample: Sample, images: Sequence[Image], clips: Sequence[Clip] = (), qwen_vl_utils: bool = False
+    ) -> Prompt:
+        """Apply the chat template, resize the media, by the processor or by qwen-vl-utils, and tokenise."""
+        resizer = QwenResizer(self.processor, self.processor_kwargs) if qwen_vl_utils else None
         media = self._in_order(sample, images, clips)
-        self._check(sample, clips)
         try:
-            prompt = self._process(sample, media)
+            self._check(sample, clips, resizer)
+        except RecordError as error:
+            raise RecordError(f"{sample.where}: {error}") from None
+        try:
+            prompt = self._process(sample, images, clips, resizer)
         except Exception as error:
             task = "Preparing a prompt with the model's processor and --model.processor_kwargs"
-            if not isinstance(error, _REFUSALS):
+            if not isinstance(error, _INPUT_ERRORS):
                 raise as_internal_error(task, error) from None
             kinds = {"video" if isinstance(item, Clip) else "image" for item in media} or {"text"}
-            raise_if_internal(task, error, lambda: [self._process(*_ordinary(kind)) for kind in kinds])
+            raise_if_internal(task, error, lambda: [self._process(*_ordinary(kind), resizer) for kind in kinds])
             sizes = ", ".join("{} x {}".format(*size_of(item)) for item in media) or "none"
             raise RecordError(
                 f"{sample.where}: the model's processor refused this record ({brief(error)}). "
@@ -65,9 +74,14 @@ class Adapter:
         prompt.previews = [Preview.of(item) for item in media]
         return prompt
 
-    def _process(self, sample: Sample, media: Sequence[Image | Clip]) -> Prompt:
+    def _process(
+        self, sample: Sample, images: Sequence[Image], clips: Sequence[Clip], resizer: QwenResizer | None
+    ) -> Prompt:
+        if resizer:
+            images = [resizer.image(image, sample.image_options.get(index, {})) for index, image in enumerate(images)]
+            clips = [resizer.video(clip) for clip in clips]
         text = self.processor.apply_chat_template(sample.messages, add_generation_prompt=True, tokenize=False)
-        return self._expand(sample, text, media)
+        return self._expand(sample, text, self._in_order(sample, images, clips), do_resize=resizer is None)
 
     def _in_order(self, sample: Sample, images: Sequence[Image], clips: Sequence[Clip]) -> list[Image | Clip]:
         kinds = [part["type"] for message in sample.messages for part in message["content"]]
@@ -80,54 +94,66 @@ class Adapter:
                 )
         return [queues[kind].pop(0) for kind in kinds if kind in queues]
 
-    def _frame_budget_fault(self, max_pixels: int) -> str | None:
+    def _max_pixels_error(self, max_pixels: int) -> str | None:
         """Why frames cannot be kept to this many pixels, and what to do instead."""
         return "mmrl has no adapter for this model. Set the size of frames in --model.processor_kwargs"
 
-    def _check(self, sample: Sample, clips: Sequence[Clip]) -> None:
+    def _check(self, sample: Sample, clips: Sequence[Clip], resizer: QwenResizer | None) -> None:
         if clips and getattr(self.processor, "video_processor", None) is None:
             raise RecordError(
-                f"{sample.where}: it has a video, which {self.config.model_type} models do not read. "
+                f"it has a video, which {self.config.model_type} models do not read. "
                 "Use a video model, or list the frames as images."
             )
-        for budget in {clip.max_pixels for clip in clips if clip.max_pixels}:
-            if fault := self._frame_budget_fault(budget):
-                raise RecordError(f"{sample.where}: max_pixels of {budget} cannot be kept to: {fault}.")
+        for clip in clips:
+            if resizer:
+                resizer.check(clip.part_options)
+            elif clip.max_pixels and (error := self._max_pixels_error(clip.max_pixels)):
+                raise RecordError(f"max_pixels of {clip.max_pixels} cannot be kept to: {error}.")
+        if resizer:
+            for options in sample.image_options.values():
+                resizer.check_image(options)
         parts = [part for message in sample.messages for part in message["content"]]
         text = "".join(part["text"] if part["type"] == "text" else "\n" for part in parts)
         for token in self.control_tokens:
             if token in text:
                 raise RecordError(
-                    f"{sample.where}: the text holds {token}, which this model keeps for media. "
+                    f"the text holds {token}, which this model keeps for media. "
                     "Take it out, and mark the place of an image with <image>."
                 )
 
-    def _expand(self, sample: Sample, text: str, media: Sequence[Image | Clip]) -> Prompt:
+    def _expand(self, sample: Sample, text: str, media: Sequence[Image | Clip], do_resize: bool) -> Prompt:
         images = [item for item in media if isinstance(item, Image)]
-        options = self._text_options(text)
+        options = self._text_options(text) | ({} if do_resize else {"do_resize": False})
         if clips := [item for item in media if isinstance(item, Clip)]:
-            timing = [video_metadata(clip.times, len(clip)) for clip in clips]
-            options |= {"videos": [clip.frames for clip in clips], "video_metadata": timing, "do_sample_frames": False}
+            metadata = [clip.metadata or video_metadata(clip.times, len(clip)) for clip in clips]
+            options |= {"videos": [clip.frames for clip in clips], **self._video_options(metadata)}
         output = dict(self.processor(text=[text], images=[images] if images else None, **options))
         output.pop("video_metadata", None)
         ids = output.pop("input_ids")[0]
         return Prompt(sample, text, ids, self._vision_mask(ids), torch.arange(len(ids))[None], processor_output=output)
 
+    def _video_options(self, metadata: list[dict[str, Any]]) -> dict[str, Any]:
+        options = {"video_metadata": metadata, "do_sample_frames": False}
+        # Left unset, Qwen's video processors warn even where they do not resize. --data.qwen_vl_utils applies the cap.
+        if getattr(self.processor.video_processor, "cap_pixels_per_frame", False) is None:
+            options["cap_pixels_per_frame"] = False
+        return options
+
     def _text_options(self, text: str) -> dict[str, Any]:
-        # As in transformers: a template that writes the start token itself must not get a second one.
+        # As in transformers: a template that writes the BOS token itself must not get a second one.
         start = self.tokenizer.bos_token
         return {"add_special_tokens": not (start and text.startswith(start)), "return_tensors": "pt"}
 
     def _vision_mask(self, ids: Int[Tensor, "token"]) -> Bool[Tensor, "token"]:
         return torch.isin(ids, torch.tensor(self.placeholder_ids, dtype=torch.long))
 
-    def model_inputs(self, prompt: Prompt, answer: Int[Tensor, "token"]) -> dict[str, Any]:
-        """The arguments of the model's own forward, for a prompt and one answer."""
-        ids = torch.cat([prompt.ids, answer])[None]
+    def model_inputs(self, prompt: Prompt, completion: Int[Tensor, "token"]) -> dict[str, Any]:
+        """The arguments of the model's own forward, for a prompt and one completion."""
+        ids = torch.cat([prompt.ids, completion])[None]
         inputs = {**prompt.processor_output, "input_ids": ids, "attention_mask": torch.ones_like(ids)}
         for name, value in prompt.processor_output.items():
             if name.endswith("token_type_ids"):
-                inputs[name] = pad(value, (0, len(answer)))
+                inputs[name] = pad(value, (0, len(completion)))
         return inputs
 
     def step_inputs(self, prompt: Prompt, tokens: Int[Tensor, "batch"], fed: int) -> dict[str, Any]:
@@ -135,9 +161,9 @@ class Adapter:
         return {"input_ids": tokens[:, None]}
 
 
-def _ordinary(kind: str) -> tuple[Sample, list[Image | Clip]]:
-    """A question about an image, a video or text alone, which no processor should refuse."""
-    clip = Clip(np.zeros((4, 224, 224, 3), np.uint8), [0, 1, 2, 3])
-    media: list[Image | Clip] = [] if kind == "text" else [clip if kind == "video" else new("RGB", (224, 224))]
-    content = [{"type": kind}] * len(media) + [{"type": "text", "text": "What is this?"}]
-    return Sample([{"role": "user", "content": content}]), media
+def _ordinary(kind: str) -> tuple[Sample, list[Image], list[Clip]]:
+    """A question about an image, a video or text alone, which no processor should reject."""
+    images = [new("RGB", (224, 224))] * (kind == "image")
+    clips = [Clip(np.zeros((4, 224, 224, 3), np.uint8), [0, 1, 2, 3])] * (kind == "video")
+    content = [{"type": kind}] * (kind != "text") + [{"type": "text", "text": "What is this?"}]
+    return Sample([{"role": "user", "content": content}]), images, clips

@@ -15,15 +15,15 @@ from mmrl.records.clip import Clip
 from mmrl.records.prompt import Medium, Prompt
 from mmrl.utils.devices import upload
 
-# Processors resize in 8 bits. Stopping there keeps a prompt a quarter of the size until the tower needs it.
+# Processors resize in 8 bits. Stopping there keeps a prompt a quarter of the size until it is encoded.
 KEEP_8_BIT = {"do_rescale": False, "do_normalize": False}
 
 
 class FamilyAdapter(Adapter, ABC):
-    """Prepares media as ``Medium`` records, runs the tower on them, and numbers positions.
+    """Prepares media as ``Medium`` records, runs the vision encoder on them, and numbers positions.
 
     Attributes:
-        frames_per_unit: How many consecutive frames the tower encodes together. It never looks across units.
+        frames_per_unit: How many consecutive frames the vision encoder reads together. It never attends across units.
     """
 
     frames_per_unit = 1
@@ -32,14 +32,14 @@ class FamilyAdapter(Adapter, ABC):
     def encode(
         self, model: Any, units: Sequence[UInt8[Tensor, "frame 3 height width"]]
     ) -> Sequence[Float[Tensor, "token level dim"]]:
-        """Run the tower and connector on pixels from the CPU. Level 0 replaces the placeholders' embeddings."""
+        """Run the vision encoder and connector on CPU pixels. Level 0 replaces the placeholders' embeddings."""
 
     @abstractmethod
     def media_inputs(self, media: Sequence[Medium]) -> dict[str, Tensor]:
         """The media as the model's own forward takes them."""
 
     def use_varlen(self, model: Any, varlen: bool) -> None:
-        """Choose the tower's attention, if it has sequences of unequal length."""
+        """Choose the vision encoder's attention, if it has sequences of unequal length."""
         return
 
     def language_inputs(
@@ -48,17 +48,17 @@ class FamilyAdapter(Adapter, ABC):
         """Further arguments for the language model, from the levels above 0 and a mask on the CPU."""
         return {}
 
-    def model_inputs(self, prompt: Prompt, answer: Int[Tensor, "token"]) -> dict[str, Any]:
-        positions = torch.cat([prompt.positions, completion_positions(prompt, len(answer))], dim=1)
+    def model_inputs(self, prompt: Prompt, completion: Int[Tensor, "token"]) -> dict[str, Any]:
+        positions = torch.cat([prompt.positions, completion_positions(prompt, len(completion))], dim=1)
         media = self.media_inputs(prompt.media) if prompt.media else {}
-        return {**super().model_inputs(prompt, answer), **media, "position_ids": positions[:, None].squeeze(0)}
+        return {**super().model_inputs(prompt, completion), **media, "position_ids": positions[:, None].squeeze(0)}
 
     def step_inputs(self, prompt: Prompt, tokens: Int[Tensor, "batch"], fed: int) -> dict[str, Any]:
         positions = torch.full((len(prompt.positions), len(tokens), 1), prompt.next_position + fed)
         return {"input_ids": tokens[:, None], "position_ids": positions.squeeze(0)}
 
     def _resized(self, clip: Clip, height: int, width: int) -> Medium:
-        """The clip at this size, with its last frame repeated to fill a unit."""
+        """The video at this size, with its last frame repeated to fill a unit."""
         pixels = torch.from_numpy(clip.frames.copy()).permute(0, 3, 1, 2)
         pixels = resize(pixels, [height, width], InterpolationMode.BICUBIC, antialias=True)
         repeats = pixels[-1:].expand(-len(clip) % self.frames_per_unit, -1, -1, -1)

@@ -1,6 +1,6 @@
 """Qwen2.5-VL and Qwen3-VL: media of any shape, cut into patches, with positions on three axes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -10,7 +10,7 @@ from PIL.Image import Image
 from torch import Tensor
 from transformers import vision_utils
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
-from transformers.models.qwen3_vl.video_processing_qwen3_vl import smart_resize as smart_resize_clip
+from transformers.models.qwen3_vl.video_processing_qwen3_vl import smart_resize as smart_resize_video
 
 from mmrl.policy.adapters.family import KEEP_8_BIT, FamilyAdapter
 from mmrl.policy.adapters.timing import video_metadata
@@ -22,7 +22,7 @@ from mmrl.records.thumbnails import size_of
 from mmrl.utils.devices import upload
 from mmrl.utils.errors import require
 
-# From the tower's order to (time, frame, colour, cell row, patch row, y, cell column, patch column, x).
+# From the vision encoder's order to (time, frame, colour, cell row, patch row, y, cell column, patch column, x).
 _FROM_PATCHES = (0, 6, 5, 1, 3, 7, 2, 4, 8)
 _CPU = torch.device("cpu")
 
@@ -30,8 +30,8 @@ _CPU = torch.device("cpu")
 class Qwen25Adapter(FamilyAdapter):
     """For Qwen2.5-VL."""
 
-    def __init__(self, processor: Any, config: Any) -> None:
-        super().__init__(processor, config)
+    def __init__(self, processor: Any, config: Any, processor_kwargs: Mapping[str, Any]) -> None:
+        super().__init__(processor, config, processor_kwargs)
         self.patch = processor.image_processor.patch_size
         self.merge = processor.image_processor.merge_size
         self.cell = self.patch * self.merge
@@ -41,7 +41,7 @@ class Qwen25Adapter(FamilyAdapter):
             "Qwen's sliding-window attention is not supported. Set use_sliding_window to false in the model's config.",
         )
 
-    def _frame_budget_fault(self, max_pixels: int) -> str | None:
+    def _max_pixels_error(self, max_pixels: int) -> str | None:
         return None if self.cell**2 <= max_pixels else f"one vision token takes {self.cell**2} pixels. Raise it"
 
     def _frame_size(self, clip: Clip) -> tuple[int, int]:
@@ -50,41 +50,47 @@ class Qwen25Adapter(FamilyAdapter):
         width, height = size_of(clip)
         return smart_resize(height, width, self.cell, min(size["shortest_edge"], most // 4), most)
 
-    def _expand(self, sample: Sample, text: str, media: Sequence[Image | Clip]) -> Prompt:
+    def _expand(self, sample: Sample, text: str, media: Sequence[Image | Clip], do_resize: bool) -> Prompt:
         images = [item for item in media if isinstance(item, Image)]
-        clips = [self._resized(item, *self._frame_size(item)) for item in media if isinstance(item, Clip)]
-        options = {"images_kwargs": dict(KEEP_8_BIT), **self._text_options(text)}
-        if clips:
-            timing = [video_metadata(clip.times, len(clip.pixels)) for clip in clips]
-            as_given = {"do_resize": False, "do_sample_frames": False, "video_metadata": timing, **KEEP_8_BIT}
-            options |= {"videos": [clip.pixels for clip in clips], "videos_kwargs": as_given}
+        videos, metadata = [], []
+        for clip in (item for item in media if isinstance(item, Clip)):
+            videos.append(self._resized(clip, *(self._frame_size(clip) if do_resize else clip.frames.shape[1:3])))
+            metadata.append(clip.metadata or video_metadata(clip.times, len(videos[-1].pixels)))
+        options = self._text_options(text)
+        options["images_kwargs"] = KEEP_8_BIT | ({} if do_resize else {"do_resize": False})
+        if videos:
+            as_given = {"do_resize": False, **self._video_options(metadata), **KEEP_8_BIT}
+            options |= {"videos": [video.pixels for video in videos], "videos_kwargs": as_given}
         output = self.processor(text=[text], images=images or None, **options)
-        stills = []
+        prepared_images = []
         if images:
             grids = output["image_grid_thw"]
             for patches, grid in zip(output["pixel_values"].split(grids.prod(1).tolist()), grids, strict=True):
-                stills.append(Medium.of(self._from_patches(patches, grid)[:1].clone()))
-        prepared = [(clips if isinstance(item, Clip) else stills).pop(0) for item in media]
+                prepared_images.append(Medium.of(self._from_patches(patches, grid)[:1].clone()))
+        prepared = [(videos if isinstance(item, Clip) else prepared_images).pop(0) for item in media]
         ids = output["input_ids"][0]
         vision_mask = self._vision_mask(ids)
-        return Prompt(sample, text, ids, vision_mask, self._positions(vision_mask, prepared), prepared)
+        return Prompt(sample, text, ids, vision_mask, self._positions(vision_mask, prepared, metadata), prepared)
 
-    def _positions(self, vision_mask: Bool[Tensor, "token"], media: Sequence[Medium]) -> Int[Tensor, "3 token"]:
+    def _positions(
+        self, vision_mask: Bool[Tensor, "token"], media: Sequence[Medium], metadata: Sequence[dict[str, Any]]
+    ) -> Int[Tensor, "3 token"]:
         """Text counts up on all three axes. A grid counts time, rows and columns from where the text left off."""
-        grids = iter([grid for medium in media for grid in self._grids(medium)])
+        of_videos = iter(metadata)
+        grids = (grid for medium in media for grid in self._grids(medium, next(of_videos) if medium.times else None))
         runs, start = [], 0
         for is_vision, tokens in groupby(vision_mask.tolist()):
             runs.append(start + (next(grids) if is_vision else torch.arange(len(list(tokens))).expand(3, -1)))
             start = int(runs[-1].max()) + 1
         return torch.cat(runs, dim=1)
 
-    def _grids(self, medium: Medium) -> list[Int[Tensor, "3 token"]]:
+    def _grids(self, medium: Medium, metadata: dict[str, Any] | None) -> list[Int[Tensor, "3 token"]]:
         """Positions from 0 for each unbroken run of the medium's tokens. Time counts in fractions of a second."""
-        if not medium.times:
+        if metadata is None:
             return [self._grid(medium, torch.arange(1))]
-        timing, units = video_metadata(medium.times, len(medium.pixels)), len(medium.pixels) // self.frames_per_unit
+        units = len(medium.pixels) // self.frames_per_unit
         # Multiplied before it is rounded. Some releases of transformers round the step first, even to 0.
-        step = self.config.vision_config.tokens_per_second * timing["total_num_frames"] / timing["fps"] / units
+        step = self.config.vision_config.tokens_per_second * metadata["total_num_frames"] / metadata["fps"] / units
         return [self._grid(medium, (torch.arange(units) * step).long())]
 
     def _grid(self, medium: Medium, time: Int[Tensor, "unit"]) -> Int[Tensor, "3 token"]:
@@ -106,7 +112,7 @@ class Qwen25Adapter(FamilyAdapter):
     def _to_patches(
         self, units: Sequence[UInt8[Tensor, "frame 3 height width"]], device: torch.device
     ) -> Float[Tensor, "patch value"]:
-        """One transfer and one gather, whatever the units' shapes. A still is read once for each frame of a unit."""
+        """One transfer and one gather, whatever the units' shapes. An image is read once for each frame of a unit."""
         grids = self._patch_grids(units)
         lines = torch.cat([unit.reshape(-1, self.patch) for unit in units])  # each is one line of one patch
         _, rows, columns = grids.T
@@ -126,33 +132,33 @@ class Qwen25Adapter(FamilyAdapter):
         inputs: dict[str, Tensor] = {}
         if images := [medium.pixels for medium in media if not medium.times]:
             inputs |= {"pixel_values": self._to_patches(images, _CPU), "image_grid_thw": self._patch_grids(images)}
-        if clips := [medium.pixels for medium in media if medium.times]:
-            units = [unit for clip in clips for unit in clip.split(self.frames_per_unit)]
-            inputs |= {"pixel_values_videos": self._to_patches(units, _CPU), "video_grid_thw": self._patch_grids(clips)}
+        if videos := [medium.pixels for medium in media if medium.times]:
+            patches = self._to_patches([unit for video in videos for unit in video.split(self.frames_per_unit)], _CPU)
+            inputs |= {"pixel_values_videos": patches, "video_grid_thw": self._patch_grids(videos)}
         return inputs
 
     def use_varlen(self, model: Any, varlen: bool) -> None:
         model.base_model.visual.config._attn_implementation = VISION_ATTENTION if varlen else "sdpa"
 
-    def _tower_inputs(self, tower: Any, grids: Int[Tensor, "unit 3"], device: torch.device) -> dict[str, Tensor]:
-        """What the tower would work out from the grids, with operations and waits for each."""
-        order, windows = vision_utils.get_vision_window_index(grids, self.merge, tower.window_size, self.patch)
+    def _encoder_inputs(self, encoder: Any, grids: Int[Tensor, "unit 3"], device: torch.device) -> dict[str, Tensor]:
+        """What the vision encoder would compute from the grids, with kernel launches and host syncs for each."""
+        order, windows = vision_utils.get_vision_window_index(grids, self.merge, encoder.window_size, self.patch)
         return {"window_index": upload(order, device), "cu_window_seqlens": windows}
 
     def encode(self, model: Any, units: Sequence[Tensor]) -> Sequence[Tensor]:
-        tower, grids, device = model.base_model.visual, self._patch_grids(units), model.device
-        output = tower(
+        encoder, grids, device = model.base_model.visual, self._patch_grids(units), model.device
+        output = encoder(
             self._to_patches(units, device).to(model.dtype),
             grid_thw=grids,
             position_ids=upload(vision_utils.get_vision_position_ids(grids, self.merge), device),
-            **self._tower_inputs(tower, grids, device),
+            **self._encoder_inputs(encoder, grids, device),
         )
         levels = [output.pooler_output, *output.get("deepstack_features", [])]
         return torch.stack(levels, dim=1).split((grids.prod(1) // self.merge**2).tolist())
 
 
 class Qwen3Adapter(Qwen25Adapter):
-    """For Qwen3-VL, whose tower also adds features to the first layers of the language model."""
+    """For Qwen3-VL, whose vision encoder also adds features to the first layers of the language model."""
 
     def _frame_size(self, clip: Clip) -> tuple[int, int]:
         # This family's sizes count the pixels of all the frames together.
@@ -160,15 +166,19 @@ class Qwen3Adapter(Qwen25Adapter):
         most = clip.max_pixels * frames if clip.max_pixels else size["longest_edge"]
         least = min(size["shortest_edge"], most // 4)
         width, height = size_of(clip)
-        return smart_resize_clip(frames, height, width, self.frames_per_unit, self.cell, least, most)
+        return smart_resize_video(frames, height, width, self.frames_per_unit, self.cell, least, most)
 
-    def _grids(self, medium: Medium) -> list[Int[Tensor, "3 token"]]:
+    def _grids(self, medium: Medium, metadata: dict[str, Any] | None) -> list[Int[Tensor, "3 token"]]:
         """Times are written as text, ahead of each unit."""
         return [self._grid(medium, torch.arange(1))] * max(1, len(medium.pixels) // self.frames_per_unit)
 
-    def _tower_inputs(self, tower: Any, grids: Tensor, device: torch.device) -> dict[str, Tensor]:
+    def _encoder_inputs(self, encoder: Any, grids: Tensor, device: torch.device) -> dict[str, Tensor]:
         indices, weights = vision_utils.get_vision_interpolation_indices_and_weights(
-            grids, tower.num_grid_per_side, tower.interpolation_mode, tower.interpolation_align_corners, self.merge
+            grids,
+            encoder.num_grid_per_side,
+            encoder.interpolation_mode,
+            encoder.interpolation_align_corners,
+            self.merge,
         )
         return {"interp_indices": upload(indices, device), "interp_weights": upload(weights, device)}
 

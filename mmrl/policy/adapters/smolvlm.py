@@ -1,7 +1,7 @@
 """SmolVLM: square tiles of one size, and ordinary positions."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,12 +21,12 @@ from mmrl.utils.errors import require
 class SmolVLMAdapter(FamilyAdapter):
     """For SmolVLM and SmolVLM2."""
 
-    def __init__(self, processor: Any, config: Any) -> None:
-        super().__init__(processor, config)
+    def __init__(self, processor: Any, config: Any, processor_kwargs: Mapping[str, Any]) -> None:
+        super().__init__(processor, config, processor_kwargs)
         self.tile = processor.image_processor.max_image_size["longest_edge"]
         patch = config.vision_config.patch_size
         cell = patch * config.scale_factor
-        # The tower drops what is left of a patch: the 2.2B model has tiles of 384 pixels and patches of 14.
+        # The vision encoder drops what is left of a patch: the 2.2B model has tiles of 384 pixels and patches of 14.
         require(
             self.tile >= cell and self.tile // patch % config.scale_factor == 0,
             f"This model reads images in cells of {cell} pixels, but max_image_size is {self.tile}. "
@@ -35,16 +35,16 @@ class SmolVLMAdapter(FamilyAdapter):
         # The processor does not work this out when the tile size is changed.
         processor.image_seq_len = (self.tile // cell) ** 2
 
-    def _frame_budget_fault(self, max_pixels: int) -> str | None:
+    def _max_pixels_error(self, max_pixels: int) -> str | None:
         if self.tile**2 <= max_pixels:
             return None
         return f"this model reads frames at {self.tile} x {self.tile}. Set max_image_size in --model.processor_kwargs"
 
-    def _expand(self, sample: Sample, text: str, media: Sequence[Image | Clip]) -> Prompt:
+    def _expand(self, sample: Sample, text: str, media: Sequence[Image | Clip], do_resize: bool) -> Prompt:
         first, *rest = re.split("<image>|<video>", text)
         prepared, pieces = [], [first]
         for item, after in zip(media, rest, strict=True):
-            medium, tokens = self._clip(item) if isinstance(item, Clip) else self._image(item)
+            medium, tokens = self._video(item) if isinstance(item, Clip) else self._image(item)
             prepared.append(medium)
             pieces += [tokens, after]
         ids = self.tokenizer("".join(pieces), **self._text_options(text))["input_ids"][0]
@@ -54,16 +54,13 @@ class SmolVLMAdapter(FamilyAdapter):
         output = self.processor.image_processor([[image]], return_row_col_info=True, return_tensors="pt", **KEEP_8_BIT)
         return Medium.of(output["pixel_values"][0].to(torch.uint8)), self.processor.replace_image_token(output, 0)
 
-    def _clip(self, clip: Clip) -> tuple[Medium, str]:
+    def _video(self, clip: Clip) -> tuple[Medium, str]:
         # Straight to the tile. The video processor would get there by way of a larger size.
         medium = self._resized(clip, self.tile, self.tile)
-        return medium, self.clip_text(medium)
-
-    def clip_text(self, medium: Medium) -> str:
-        """What stands for a clip in the prompt: each frame's time, and its placeholders."""
-        timing = VideoMetadata(**video_metadata(medium.times, len(medium.pixels)))
+        metadata = VideoMetadata(**video_metadata(medium.times, len(medium.pixels)))
         # Older releases of transformers count the frames from the pixels.
-        return self.processor.replace_video_token({"video_metadata": [timing], "pixel_values": medium.pixels[None]}, 0)
+        inputs = {"video_metadata": [metadata], "pixel_values": medium.pixels[None]}
+        return medium, self.processor.replace_video_token(inputs, 0)
 
     def media_inputs(self, media: Sequence[Medium]) -> dict[str, Tensor]:
         return {"pixel_values": self._normalise(torch.cat([medium.pixels for medium in media]))[None]}

@@ -1,4 +1,4 @@
-"""Tells a processor the true times of a clip's frames."""
+"""Tells a processor the true times of a video's frames."""
 
 import math
 from collections.abc import Sequence
@@ -10,8 +10,8 @@ _TICKS = 1_000_000
 def video_metadata(times: Sequence[float], frames: int) -> dict[str, Any]:
     """The fields of transformers' ``VideoMetadata``.
 
-    Processors work times out as index / fps, and the sampling rate as frames / total * fps. So the clip is described as
-    if it had a frame every microsecond, which gives the right answers at any frame rate, constant or not.
+    Processors work times out as index / fps, and the sampling rate as frames / total * fps. So the video is described
+    as if it had a frame every microsecond, which gives the right times at any frame rate, constant or not.
 
     Args:
         times: The seconds of each frame.

@@ -25,7 +25,7 @@ class Item:
         offset: Where the run starts in the prompt.
         length: How many tokens it has.
         key: Stands for it in vLLM's prefix and encoder caches.
-        pixels: The tower's inputs that are concatenated over items.
+        pixels: The vision encoder's inputs that are concatenated over items.
         layout: The small ones that are stacked.
     """
 
@@ -61,19 +61,20 @@ def media_items(adapter: FamilyAdapter, prompt: Prompt, dtype: torch.dtype) -> l
         else:
             pixels = {name: values.to(dtype) for name, values in inputs.items() if name.startswith("pixel_values")}
             layout = {name: values for name, values in inputs.items() if name not in pixels}
+        step = None
         if part.times:
             units = len(part.pixels) // adapter.frames_per_unit
-            pace = _pace(prompt.positions[0, offset : offset + length : length // units].tolist())
-            seconds = pace / adapter.config.vision_config.tokens_per_second
+            step = _time_step(prompt.positions[0, offset : offset + length : length // units].tolist())
+            seconds = step / adapter.config.vision_config.tokens_per_second
             layout["second_per_grid_ts"] = torch.tensor([seconds], dtype=torch.float64)
-        # Times set the positions, so cached keys and values do not hold for the same frames at another pace.
-        key = blake2b(repr((part.digests, part.times)).encode(), digest_size=16).hexdigest()
+        # Times set the positions, so the KV cache does not hold for the same frames at another frame rate.
+        key = blake2b(repr((part.digests, part.times, step)).encode(), digest_size=16).hexdigest()
         items.append(Item("video" if part.times else "image", offset, length, key, pixels, layout))
     return items
 
 
 def _parts(adapter: FamilyAdapter, medium: Medium) -> list[Medium]:
-    """A medium cut at the text within it. The tower reads each tile or unit alone, just as it reads an image."""
+    """A medium cut at the text within it. The vision encoder reads each tile or unit alone, like an image."""
     if isinstance(adapter, Qwen25Adapter) and not isinstance(adapter, Qwen3Adapter):
         return [medium]
     size = adapter.frames_per_unit
@@ -83,10 +84,10 @@ def _parts(adapter: FamilyAdapter, medium: Medium) -> list[Medium]:
     ]
 
 
-def _pace(positions: list[int]) -> float:
+def _time_step(positions: list[int]) -> float:
     """The least step whose multiples round down to the trainer's positions in time.
 
-    The clip's own step would not do: vLLM rounds in another precision, and at 0.7 s a unit it puts some a place early.
+    The video's own step would not do: vLLM rounds in another precision, and at 0.7 s a unit it puts some a place early.
     Where float32 has left the trainer's positions with no one step, some units are still a place off.
     """
     return max(((at - positions[0]) / unit for unit, at in enumerate(positions) if unit), default=1.0) * (1 + 1e-9)

@@ -47,7 +47,7 @@ def test_every_bad_record_is_listed_in_order(bad_file, check_json, workers):
 def test_the_summary(bad_file, mmrl):
     status, printed = mmrl("check", bad_file)
     assert status == 1
-    assert "bad.jsonl:5: the clip " in printed
+    assert "bad.jsonl:5: the video " in printed
     for line in [
         "bad.jsonl: 8 records, 5 bad",
         "media images: 1, images and videos: 1, text only: 1",

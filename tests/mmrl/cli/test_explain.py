@@ -86,7 +86,7 @@ def test_a_model_without_an_adapter_gets_what_can_be_measured(explain):
         ("--image 0.png --video 0.png", "either --image or --video"),
         ("--image none.png", "--image 'none.png' does not exist"),
         ("--image run.yaml", "'run.yaml' cannot be read"),
-        ("--video run.yaml", "the clip 'run.yaml'"),
+        ("--video run.yaml", "the video 'run.yaml'"),
         ("--video 0.png --num_frames 0", "--num_frames must be at least 1"),
         ("--image 0.png --num_frames 4", "no effect without --video"),
         ("--image 0.png --prompt=", "--prompt is not set"),

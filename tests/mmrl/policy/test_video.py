@@ -1,6 +1,7 @@
-"""Clips in each family: against the plain path, and against transformers alone."""
+"""Videos in each family: against the plain path, and against transformers alone."""
 
 from dataclasses import replace
+from functools import cache
 
 import pytest
 import torch
@@ -17,18 +18,19 @@ from tests.tiny import FAMILIES
 
 LENGTHS = [[5, 1, 9], [3, 7], [2, 4], [6]]
 TILE = {"size": {"longest_edge": 32}}
-# Older releases round Qwen2.5-VL's time step down before they use it, and pad an odd clip in other ways.
+# Older releases round Qwen2.5-VL's time step down before they use it, and pad an odd frame count in other ways.
 current = pytest.mark.skipif(Version(transformers.__version__) < Version("5.27"), reason="needs transformers 5.27")
+adapter_of = cache(load_adapter)
 
 
 def prompt_of(model_name, video):
-    return load_adapter(model_name).prepare(sample("?", videos=[video]), [], [video])
+    return adapter_of(model_name).prepare(sample("?", videos=[video]), [], [video])
 
 
-@pytest.mark.parametrize("trained_tower", [False, True])
-def test_log_probs_and_gradients_equal_the_plain_paths_on_a_mixed_batch(family, trained_tower):
-    shared = make_policy(family, freeze_vision=not trained_tower, gradient_checkpointing=trained_tower)
-    plain = make_policy(family, freeze_vision=not trained_tower, share_prefix=False)
+@pytest.mark.parametrize("train_vision", [False, True])
+def test_log_probs_and_gradients_equal_the_plain_paths_on_a_mixed_batch(family, train_vision):
+    shared = make_policy(family, freeze_vision=not train_vision, gradient_checkpointing=train_vision)
+    plain = make_policy(family, freeze_vision=not train_vision, share_prefix=False)
     assert_paths_agree(shared, plain, random_answers(prepare(shared, video_samples()), LENGTHS))
 
 
@@ -42,7 +44,7 @@ def test_ids_positions_and_log_probs_are_the_models_own(tiny, kind):
         sample("Slow.", videos=[clip(0, 6, *size, interval=1.3)]),
         sample("Fast.", videos=[clip(1, 4, *size, interval=0.2)]),
     ]
-    if not smol:  # whose processor takes clips or images, and not both
+    if not smol:  # whose processor takes videos or images, and not both
         samples.append(replace(video_samples()[2], videos=[clip(2, 2)]))
     policy, oracle = make_policy(tiny(kind), options), Oracle(tiny(kind), **options)
     prompts = prepare(policy, samples)
@@ -78,7 +80,7 @@ def test_qwen25_counts_time_by_value(tiny, interval, expected):
 def test_uneven_times_reach_the_text(tiny):
     video = replace(clip(0), times=[10.0, 10.4, 12.0, 75.0])
     for kind, stamps in [("qwen3_vl", ["<10.2 seconds>", "<43.5 seconds>"]), ("smolvlm", ["00:12:", "01:15:"])]:
-        text = load_adapter(tiny(kind)).tokenizer.decode(prompt_of(tiny(kind), video).ids)
+        text = adapter_of(tiny(kind)).tokenizer.decode(prompt_of(tiny(kind), video).ids)
         assert all(stamp in text for stamp in stamps)
 
 
@@ -100,6 +102,6 @@ def test_frames_keep_to_the_pixel_budget(tiny, kind, size):
     ("kind", "budget", "message"),
     [("smolvlm", 500, "reads frames at 32 x 32"), ("qwen2_5_vl", 500, "takes 784 pixels"), ("llava", None, "not read")],
 )
-def test_a_clip_that_the_model_cannot_take_is_refused(tiny, kind, budget, message):
+def test_a_video_that_the_model_cannot_take_is_rejected(tiny, kind, budget, message):
     with pytest.raises(RecordError, match=message):
         prompt_of(tiny(kind), replace(clip(0), max_pixels=budget))

@@ -22,7 +22,7 @@ from mmrl.records.rollouts import Sampling
 from mmrl.samplers import NativeSampler, VLLMSampler, VLLMServerSampler, VLLMWorker
 from mmrl.samplers.vllm import base, server, worker
 from mmrl.samplers.vllm.base import Reply, _check_reply, _rollouts, sending
-from mmrl.samplers.vllm.media import _pace, media_items
+from mmrl.samplers.vllm.media import _time_step, media_items
 from mmrl.scaling.ranks import Ranks
 from mmrl.utils.errors import ConfigError, MMRLError
 from tests.helpers import (
@@ -249,7 +249,7 @@ def test_the_pace_gives_back_the_trainers_positions():
     for _ in range(500):
         units, step = stream.randint(1, 40), stream.choice([stream.uniform(0.01, 30), stream.randint(1, 99) / 10])
         positions = (torch.arange(units) * step).long().tolist()
-        pace = _pace([7 + at for at in positions])
+        pace = _time_step([7 + at for at in positions])
         off = max(abs(int(unit * pace) - at) for unit, at in enumerate(positions))
         assert off <= 1
         exact += off == 0
@@ -257,7 +257,7 @@ def test_the_pace_gives_back_the_trainers_positions():
             assert off == 0
     assert exact > 490
     assert int(45 * 1.4) == 62  # where the trainer has 63
-    assert int(45 * _pace((torch.arange(46) * 1.4).long().tolist())) == 63
+    assert int(45 * _time_step((torch.arange(46) * 1.4).long().tolist())) == 63
 
 
 SETTINGS = {"n": 2, "max_tokens": 3, "stop_token_ids": [9], "logit_bias": {8: -100}}
