@@ -125,7 +125,7 @@ class ClipReader:
         limits = {name: min(own[name], settings[name]) for name in _LIMITS if name in own and name in settings}
         settings |= own | limits
         _check_numbers(settings)
-        choice = {name: settings.get(name) for name in ("num_frames", "fps", "max_frames", "start", "end")}
+        choice: Any = {name: settings.get(name) for name in ("num_frames", "fps", "max_frames", "start", "end")}
         if isinstance(source, Clip):
             clip = source
         elif isinstance(source, str | bytes):
