@@ -23,7 +23,7 @@ from .run.summary import RunSummary
 def with_defaults(callbacks: list[Callback], trainer: Any) -> list[Callback]:
     """Add each, unless the trainer's options switch it off or the user has given one of its kind."""
     keys = [each.state_key for each in callbacks]
-    for each in callbacks:  # Lightning would refuse these too, with a traceback
+    for each in callbacks:  # Lightning would reject these too, with a traceback
         stateless = type(each).state_dict is Callback.state_dict
         require(stateless or keys.count(each.state_key) == 1, listed_twice(each))
     writes = trainer.logger is not False and not trainer.fast_dev_run

@@ -1,4 +1,4 @@
-"""From one reward per answer to one advantage per answer."""
+"""From one reward per completion to one advantage per completion."""
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -12,7 +12,7 @@ __all__ = ["RLOO", "GroupAdvantage", "UnscaledAdvantage"]
 
 
 def tied(reward: Float[Tensor, "batch"], group: Int[Tensor, "batch"]) -> Bool[Tensor, "batch"]:
-    """True on every answer of a group whose rewards do not differ. NaN rewards are left out."""
+    """True on every completion of a group whose rewards do not differ. NaN rewards are left out."""
     missing = reward.isnan()
     high = pooled(reward.masked_fill(missing, -torch.inf), group, "amax")
     low = pooled(reward.masked_fill(missing, torch.inf), group, "amin")
@@ -20,9 +20,9 @@ def tied(reward: Float[Tensor, "batch"], group: Int[Tensor, "batch"]) -> Bool[Te
 
 
 class GroupAdvantage(Part):
-    """``(reward - mean) / (std + eps)`` within each group, where std divides by one less than the count.
+    """``(reward - mean) / (std + eps)`` within each group, with the sample std (ddof=1).
 
-    A tied group gets 0. So does an answer to which no reward applies, and it stays out of its group's statistics.
+    A tied group gets 0. So does a completion to which no reward applies, and it stays out of its group's statistics.
 
     Args:
         eps: Added to the standard deviation.
@@ -59,7 +59,7 @@ class UnscaledAdvantage(GroupAdvantage):
 
 
 class RLOO(UnscaledAdvantage):
-    """The reward less the mean of the group's other answers."""
+    """The reward minus the mean of the group's other completions."""
 
     def _scale(
         self, centred: Float[Tensor, "batch"], count: Float[Tensor, "batch"], group: Int[Tensor, "batch"]

@@ -1,4 +1,4 @@
-"""Bonuses: additions to the reward that depend on the whole group, or on a second round of answers."""
+"""Bonuses: additions to the reward that depend on the whole group, or on a second round of completions."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -15,11 +15,11 @@ from mmrl.utils.errors import require
 
 __all__ = ["Bonus", "LengthBonus", "TemporalBonus"]
 
-# Answers some prompts a number of times each, and scores the answers. Every rank must call it equally often.
+# Samples and scores so many completions per prompt. Every rank must call it equally often.
 AskAgain = Callable[[Sequence[Prompt], int], Rollouts]
 
-# T-GRPO takes an answer for right above this accuracy.
-_RIGHT = 0.1
+# T-GRPO counts a completion as correct above this accuracy.
+_CORRECT = 0.1
 
 
 class Bonus(Part, ABC):
@@ -34,18 +34,18 @@ class Bonus(Part, ABC):
 
     @abstractmethod
     def __call__(self, rollouts: Rollouts, ask_again: AskAgain) -> Float[Tensor, "batch"]:
-        """The bonus of each of this rank's answers."""
+        """The bonus of each of this rank's completions."""
 
 
 class TemporalBonus(Bonus):
-    """T-GRPO's temporal reward: for right answers, if the group does about as well with frames in order as shuffled.
+    """T-GRPO's temporal reward: for correct completions, if ordered frames do about as well as shuffled ones.
 
-    Half a group of further answers is drawn for each clip, and never trained on. If accuracy is 0 or 1 and all other
-    rewards tie, dividing by the group's spread cancels the bonus.
+    Half a group more is sampled for each video, and never trained on. If accuracy is 0 or 1 and all other rewards
+    tie, dividing by the group's std cancels the bonus.
 
     Args:
-        bonus: What a right answer gains.
-        margin: The ordered answers' accuracy must reach this times that of the shuffled ones.
+        bonus: What a correct completion gains.
+        margin: The ordered completions' accuracy must reach this times that of the shuffled ones.
     """
 
     name = "temporal"
@@ -58,23 +58,23 @@ class TemporalBonus(Bonus):
         self.margin = margin
 
     def __call__(self, rollouts: Rollouts, ask_again: AskAgain) -> Float[Tensor, "batch"]:
-        clips = {index: rows for index, rows in rollouts.groups().items() if rollouts.prompts[index].has_order}
-        prompts = [ShuffledFrames().prompt_of(rollouts.prompts[index], rollouts.sampling.seed) for index in clips]
+        videos = {index: rows for index, rows in rollouts.groups().items() if rollouts.prompts[index].has_order}
+        prompts = [ShuffledFrames().prompt_of(rollouts.prompts[index], rollouts.sampling.seed) for index in videos]
         shuffled = ask_again(prompts, rollouts.sampling.group_size // 2)
         bonus = torch.zeros_like(rollouts.reward)
-        for rows, others in zip(clips.values(), shuffled.groups().values(), strict=True):
+        for rows, others in zip(videos.values(), shuffled.groups().values(), strict=True):
             accuracy = rollouts.accuracy[rows]
             if accuracy.nanmean() >= self.margin * shuffled.accuracy[others].nanmean():
-                bonus[rows] = torch.where(accuracy > _RIGHT, self.bonus, 0).to(bonus)
+                bonus[rows] = torch.where(accuracy > _CORRECT, self.bonus, 0).to(bonus)
         rollouts.log("shuffled_accuracy", shuffled.accuracy)
         return bonus
 
 
 class LengthBonus(Bonus):
-    """T-GRPO's length reward: for right answers of a middling length, in a group with at least two right answers.
+    """T-GRPO's length reward: for correct completions of medium length, if their group has two correct ones or more.
 
     Args:
-        bonus: What such an answer gains.
+        bonus: What such a completion gains.
         shortest: The fewest tokens that it may have.
         longest: The most.
     """
@@ -95,7 +95,7 @@ class LengthBonus(Bonus):
         )
 
     def __call__(self, rollouts: Rollouts, ask_again: AskAgain) -> Float[Tensor, "batch"]:
-        right = rollouts.accuracy > _RIGHT
-        in_group = rollouts.group[right].bincount(minlength=len(rollouts.prompts))[rollouts.group]
+        correct = rollouts.accuracy > _CORRECT
+        in_group = rollouts.group[correct].bincount(minlength=len(rollouts.prompts))[rollouts.group]
         fits = (self.shortest <= rollouts.lengths) & (rollouts.lengths <= self.longest)
-        return self.bonus * (right & fits & (in_group >= 2)).float()
+        return self.bonus * (correct & fits & (in_group >= 2)).float()

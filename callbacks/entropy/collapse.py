@@ -6,10 +6,11 @@ from typing import Any, Literal
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
+from mmrl.records.part import traits_of
 from mmrl.training.hooks import TokenCallback
 from mmrl.utils.errors import require
 
-from ..run.checkpoint import LastCheckpoint, last_checkpoint
+from ..run.checkpoint import last_checkpoint
 from .conflicts import KeepsEntropy, others
 from .target import EntropyController, mean_entropy
 
@@ -84,7 +85,7 @@ class CollapseGuard(TokenCallback):
             rank_zero_warn(message)
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
-        if self._stopping and not others(self, trainer, LastCheckpoint):  # which writes the same file
+        if self._stopping and not any("saves_at_end" in traits_of(each) for each in pl_module.trainer.callbacks):
             trainer.save_checkpoint(last_checkpoint(trainer))
         self._stopping = False
 

@@ -18,7 +18,7 @@ from .selection import check_fraction, top
 
 
 def covariance(logp: Float[Tensor, "batch token"], rollouts: Rollouts) -> Float[Tensor, "batch token"]:
-    """Centred advantage times centred log-probability, over the tokens in the loss. The others get 0."""
+    """Centred advantage times centred log-prob, over the tokens in the loss. The others get 0."""
     advantage, mask = rollouts.token_advantage, rollouts.loss_mask
     return ((advantage - advantage[mask].mean()) * (logp - logp[mask].mean())).where(mask, 0)
 
@@ -28,12 +28,12 @@ def _quota(fraction: float, rollouts: Rollouts) -> int:
 
 
 class ClipCov(KeepsEntropy):
-    """Take the advantage from a few tokens of each update, drawn among those of high covariance.
+    """Take the advantage from a few tokens of each update, picked at random among those of high covariance.
 
     They stay in the loss's divisor. The authors also widen both of PPO's clips to 1.
 
     Args:
-        fraction: The share of the update's tokens that is drawn. At least one is, if there is a candidate.
+        fraction: The share of the update's tokens that is picked. At least one is, if there is a candidate.
         low: A candidate's covariance is above this.
         high: And below this.
     """
@@ -56,8 +56,8 @@ class ClipCov(KeepsEntropy):
         values = covariance(logp, rollouts)
         candidates = unclipped & (self.low < values) & (values < self.high)
         stream = generator(rollouts.sampling.seed, "clip_cov", rollouts.step)
-        drawn = torch.randperm(int(candidates.sum()), generator=stream) < _quota(self.fraction, rollouts)
-        return candidates.masked_scatter(candidates, drawn.to(candidates.device))
+        picked = torch.randperm(int(candidates.sum()), generator=stream) < _quota(self.fraction, rollouts)
+        return candidates.masked_scatter(candidates, picked.to(candidates.device))
 
 
 class KLCov(KeepsEntropy):
@@ -80,7 +80,7 @@ class KLCov(KeepsEntropy):
         require(
             pl_module.minibatches * pl_module.passes > 1,
             "KLCov has no effect with one update to a rollout, since the policy has not yet moved from the one that "
-            f"drew the answers. {GO_OFF_POLICY}",
+            f"sampled the completions. {GO_OFF_POLICY}",
         )
 
     def on_after_credit(self, trainer: Trainer, pl_module: Any, rollouts: Rollouts) -> None:

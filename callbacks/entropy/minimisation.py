@@ -1,4 +1,4 @@
-"""EM-FT: the model learns to be sure of its own answers, with no labels."""
+"""EM-FT: minimises the entropy of the model's own completions, with no labels."""
 
 from typing import Any
 
@@ -15,9 +15,9 @@ from .conflicts import require_single
 
 
 class EntropyMinimisation(TokenCallback):
-    """Replace the policy loss by the mean, over answers, of the sum of their tokens' entropies.
+    """Replace the policy loss by the mean, over completions, of the sum of their tokens' entropies.
 
-    Rewards are logged, and not trained on. The sum favours short answers: watch ``train/length``.
+    Rewards are logged, and not trained on. The sum favours short completions: watch ``train/length``.
     """
 
     traits: Traits = ("lowers_entropy", "replaces_policy_loss", "learns_from_ties")
@@ -29,7 +29,7 @@ class EntropyMinimisation(TokenCallback):
 
     def on_after_credit(self, trainer: Trainer, pl_module: Any, rollouts: Rollouts) -> None:
         rollouts.token_advantage = torch.zeros_like(rollouts.token_advantage)
-        # A loss term is averaged as the policy loss is. This factor turns any such average into one over answers.
+        # A loss term is averaged as the policy loss is. This factor turns any such average into one over completions.
         weights = pl_module.loss.aggregation(rollouts) * (rollouts.lengths > 0).sum()
         rollouts.signals["entropy_minimisation"] = weights.reciprocal().where(weights > 0, 0)
 

@@ -23,7 +23,7 @@ def top_share(
 
 
 def check_fraction(owner: object, fraction: float, usual: float) -> float:
-    """Refuse a fraction that would choose no token, or all."""
+    """Reject a fraction that would choose no token, or all."""
     require(
         0 < fraction < 1, f"{type(owner).__name__}'s fraction must be above 0 and below 1, got {fraction}. Try {usual}."
     )

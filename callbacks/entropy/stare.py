@@ -1,4 +1,4 @@
-"""STARE: while entropy is too low, surprising tokens of good answers weigh more."""
+"""STARE: while entropy is too low, surprising tokens of good completions weigh more."""
 
 import math
 from typing import Any

@@ -8,6 +8,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
+from mmrl.records.part import Traits
 from mmrl.utils.errors import require
 
 
@@ -25,6 +26,8 @@ class LastCheckpoint(Checkpoint):
         every_minutes: The longest time between two checkpoints.
         every_n_steps: The most updates between two.
     """
+
+    traits: Traits = ("saves_at_end",)
 
     def __init__(self, every_minutes: float = 30, every_n_steps: int | None = None) -> None:
         require(every_minutes > 0, f"every_minutes must be positive, got {every_minutes}.")

@@ -1,4 +1,4 @@
-"""Writes every sampled answer, and every skipped record, to the run folder."""
+"""Writes every sampled completion, and every skipped record, to the run folder."""
 
 import json
 import math
@@ -13,14 +13,14 @@ from mmrl.utils.formats import FORMAT_VERSION
 
 
 class CompletionsLog(Callback):
-    """Appends each answer to ``completions.jsonl``, and each predicted record to ``predictions.jsonl``.
+    """Appends each completion to ``completions.jsonl``, and each predicted record to ``predictions.jsonl``.
 
     Each bad record that is skipped goes to ``skipped.jsonl``, once for its split.
     """
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.folder = Path(trainer.log_dir or trainer.default_root_dir)
-        self.writes = trainer.is_global_zero  # every rank has all the answers
+        self.writes = trainer.is_global_zero  # every rank has all the completions
         self._listed: set[tuple[str, str]] = set()
 
     def on_train_batch_end(
@@ -51,8 +51,8 @@ class CompletionsLog(Callback):
     def _list_skipped(self, trainer: Trainer, module: Any, split: str, batch: Any) -> None:
         if not (isinstance(batch, PromptBatch) and batch.skip_bad):  # the same on every rank
             return
-        faults = [(split, fault) for own in module.ranks.gather([str(each) for each in batch.errors]) for fault in own]
-        new = [each for each in dict.fromkeys(faults) if each not in self._listed]
+        errors = [(split, error) for own in module.ranks.gather([str(each) for each in batch.errors]) for error in own]
+        new = [each for each in dict.fromkeys(errors) if each not in self._listed]
         self._listed.update(new)
         if new and self.writes:
             lines = [{"step": trainer.global_step, "split": split, "message": message} for _, message in new]

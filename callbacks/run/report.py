@@ -20,7 +20,7 @@ _PATIENCE = 50
 
 
 class RunReport(Callback):
-    """Writes ``report.html``: the run's curves, and a few answers beside their media, shaded by credit.
+    """Writes ``report.html``: the run's curves, and a few completions beside their media, shaded by credit.
 
     Checkpoints keep what it shows, so the page of a resumed run starts at the first step.
     """

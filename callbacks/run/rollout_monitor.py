@@ -12,10 +12,10 @@ from mmrl.utils.errors import require
 
 
 class RolloutMonitor(Callback):
-    """Warns once when most groups tie, and once when most answers are cut off.
+    """Warns once when most groups tie, and once when most completions are truncated.
 
     Args:
-        limit: A share above this is most. At 1 it never warns.
+        limit: It warns of a share above this, and never at 1.
         window: The shares are averaged over this many rollouts. A shorter run is judged when it ends.
     """
 
@@ -49,17 +49,17 @@ class RolloutMonitor(Callback):
     def _judge(self, trainer: Trainer, pl_module: Any) -> None:
         mean = {name: fmean(shares[name] for shares in self.recent) for name in self.recent[0]}
         ties = (
-            "Most answers are right: use harder records"
+            "Most completions are correct: use harder records"
             if mean["right"] > 0.5
-            else "See in completions.jsonl whether the reward reads the answers as you mean it to. If so, use easier "
+            else "Check in completions.jsonl that the reward reads the final answers correctly. If so, use easier "
             "records or a reward with partial credit"
         )
         refill = "" if pl_module.dynamic_sampling else " --model.dynamic_sampling true replaces tied groups."
         messages = {
-            "tied_groups": "of groups have the same reward for every answer, and so teach nothing. "
+            "tied_groups": "of groups have the same reward for every completion, and so teach nothing. "
             f"{ties}, or raise --model.group_size or --model.temperature.{refill}",
-            "truncated": f"of answers are cut off at {pl_module.sampling.max_new_tokens} tokens, so their rewards may "
-            "miss the final answer. Raise --model.max_new_tokens, or ask for shorter answers in the prompt.",
+            "truncated": f"of completions are truncated at {pl_module.sampling.max_new_tokens} tokens, so rewards "
+            "may miss the final answer. Raise --model.max_new_tokens, or ask for shorter completions in the prompt.",
         }
         for name, message in messages.items():
             if mean[name] > self.limit and name not in self.warned:

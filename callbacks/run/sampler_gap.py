@@ -1,4 +1,4 @@
-"""Watches the gap between the sampler's log-probabilities and the trainer's."""
+"""Watches the gap between the sampler's log-probs and the trainer's."""
 
 from typing import Any
 
@@ -37,8 +37,8 @@ class SamplerGapMonitor(Callback):
             self.bound = min(self.limit, max(_ROUNDING, self.growth * gap))
         if gap > self.bound:
             rank_zero_warn(
-                f"At step {trainer.global_step} the sampler's log-probabilities differ from the trainer's by {gap:.3f} "
-                f"a token, above {self.bound:.3f}, so the answers do not quite come from the policy that learns. Check "
+                f"At step {trainer.global_step} the sampler's log-probs differ from the trainer's by {gap:.3f} "
+                f"a token, above {self.bound:.3f}, so the completions are off-policy. Check "
                 "that both run the same model at the same precision, or set --model.correction TruncatedCorrection."
             )
             self.bound = 2 * gap

@@ -1,4 +1,7 @@
-"""Credit rules: from one advantage per answer to one per token."""
+"""Credit rules: from one advantage per completion to one per token.
+
+Start with the four for vision: ``pepo.py``, ``video_ktr.py``, ``vppo.py`` and ``pgpo.py``. ``base.py`` has the API.
+"""
 
 from mmrl.credit.a3po import A3POCredit
 from mmrl.credit.aem import AEMCredit

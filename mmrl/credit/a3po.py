@@ -1,4 +1,4 @@
-"""A3PO's credit: more praise for a good answer's unlikely tokens, and more blame for a bad answer's likely ones."""
+"""A3PO's credit: more weight on the unlikely tokens of good completions, and on the likely tokens of bad ones."""
 
 import torch
 from jaxtyping import Float
@@ -13,11 +13,11 @@ from mmrl.utils.masked import row_top, share_of
 class A3POCredit(TokenCredit):
     """Scale the chosen tokens by ``max(1, weight - decay * step)``.
 
-    The choice follows the authors' code, with the sign of the advantage for right and wrong, and spans one answer.
+    The choice follows the authors' code, with the sign of the advantage for correctness, and spans one completion.
     That code has no decay, so the schedule and the defaults are our reading.
 
     Args:
-        fraction: The share of each answer's tokens that is chosen.
+        fraction: The share of each completion's tokens that is chosen.
         weight: Their factor at the start.
         decay: What the factor loses at each update, until it is 1.
     """

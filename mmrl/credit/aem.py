@@ -1,4 +1,4 @@
-"""AEM's credit: the less uncertain answers of a group weigh more."""
+"""AEM's credit: the less uncertain completions of a group weigh more."""
 
 from jaxtyping import Float
 from torch import Tensor
@@ -13,13 +13,13 @@ _LEAST_RANGE = 0.1
 
 
 class AEMCredit(TokenCredit):
-    """Weight each answer by ``exp(-strength * x)``, where x is its mean entropy, scaled from 0 to 1.
+    """Weight each completion by ``exp(-strength * x)``, where x is its mean entropy, scaled from 0 to 1.
 
-    This follows a third party's notes on the paper, with each answer as one turn. Its statistics span one prompt's
+    This follows a third party's notes on the paper, with each completion as one turn. Its statistics span one prompt's
     group, where the weights have mean 1.
 
     Args:
-        strength: The most and the least certain answer differ by a factor of e to this power.
+        strength: The most and the least certain completion differ by a factor of e to this power.
     """
 
     needs = ("entropy",)

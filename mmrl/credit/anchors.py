@@ -15,7 +15,7 @@ class AnchorCredit(TokenCredit):
     """Weight tokens by ``softmax((2 * progress - 1) * z(attention entropy) / temperature)``.
 
     The abstract names the two kinds of token and a changing soft weight. All formulas and defaults are our reading.
-    Its statistics span one answer. The weights have mean 1, and are all 1 halfway through the run.
+    Its statistics span one completion. The weights have mean 1, and are all 1 halfway through the run.
 
     Args:
         temperature: Lower values put the credit on fewer tokens.

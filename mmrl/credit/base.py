@@ -1,4 +1,4 @@
-"""What every credit rule offers."""
+"""The interface of a credit rule."""
 
 from abc import ABC, abstractmethod
 
@@ -13,7 +13,7 @@ from mmrl.utils.errors import require
 class TokenCredit(Part, ABC):
     """Gives each token its advantage: tensors in, tensors out, and no model.
 
-    A rule sees all the answers of an update at once, from all ranks, before they are cut into micro-batches. Rules run
+    A rule sees all the completions of an update, from all ranks, before they are split into micro-batches. Rules run
     in the order listed. One that starts from ``rollouts.token_advantage`` builds on those before it. One that takes
     tokens out of the loss and its divisor also narrows ``rollouts.loss_mask``.
     """

@@ -15,7 +15,7 @@ class CoRTCredit(TokenCredit):
     """Weight tokens by ``1 + strength * ramp * (sigmoid(logp - logp without the rubric) - 0.5)``.
 
     The abstract and a third party's notes give a bounded contrast and a smoothstep ramp. The sigmoid and the defaults
-    are our reading. Its statistics span one answer. The weights have mean 1, and are all 1 without a rubric.
+    are our reading. Its statistics span one completion. The weights have mean 1, and are all 1 without a rubric.
 
     Args:
         strength: The range of the weights, once they are phased in.

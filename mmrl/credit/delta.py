@@ -1,4 +1,4 @@
-"""DelTA's credit: more to the tokens whose gradients set the better answers apart from the worse."""
+"""DelTA's credit: more to the tokens whose gradients set the better completions apart from the worse."""
 
 from jaxtyping import Float
 from torch import Tensor

@@ -12,10 +12,10 @@ from mmrl.utils.masked import row_top, share_of
 class EGSPOCredit(TokenCredit):
     """Keep the advantage of the tokens of highest entropy, and scale the others by ``p (1 - p)``.
 
-    This is our reading of the abstract. The choice spans one answer. The paper's supervised warm-up is not part of it.
+    This is our reading of the abstract. The choice spans one completion. The paper's SFT warm-up is left out.
 
     Args:
-        top_fraction: The share of each answer's tokens that keep their advantage.
+        top_fraction: The share of each completion's tokens that keep their advantage.
     """
 
     needs = ("entropy", "logp")

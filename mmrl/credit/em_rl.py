@@ -13,13 +13,13 @@ from mmrl.utils.masked import pool_mean
 
 
 class EMRLCredit(ReplacingCredit):
-    """An answer's certainty, less the mean of the others in its group. This follows the paper.
+    """A completion's certainty, minus the mean of the others in its group. This follows the paper.
 
     Its statistics span one prompt's group. The run's rewards are logged, and not trained on. Both forms are sums,
-    which favour short answers: watch ``train/length``.
+    which favour short completions: watch ``train/length``.
 
     Args:
-        form: ``token`` takes the negated sum of the entropies, and ``sequence`` the sum of the log-probabilities.
+        form: ``token`` takes the negated sum of the entropies, and ``sequence`` the sum of the log-probs.
     """
 
     traits: Traits = ("makes_own_reward", "ignores_rewards", "learns_from_ties", "lowers_entropy")

@@ -17,11 +17,11 @@ class ERPOCredit(TokenCredit):
     """``A + strength * sign(A) * sigmoid(z(H)) * z(logp - ref_logp)``.
 
     The abstract names the three parts, and all formulas and defaults are our reading. Its statistics span one prompt's
-    group: all its tokens for the entropy, and those equally far through their answers for the log-ratio. In bf16
+    group: all its tokens for the entropy, and those equally far through their completions for the log-ratio. In bf16
     that ratio is rounding noise until the policy has moved, and the z-score brings it to full size.
 
     Args:
-        buckets: Each answer is cut into this many equal stretches.
+        buckets: Each completion is split into this many equal spans.
         strength: The weight of the tokens' term.
     """
 

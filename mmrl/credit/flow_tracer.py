@@ -18,14 +18,14 @@ class FlowTracerCredit(TokenCredit):
     """Scale the tokens through which most attention flows, on its way from the prompt to the final answer.
 
     This follows a third party's notes. It is our reading that the final answer absorbs flow, that vision tokens feed
-    it as the rest of the prompt does, and that the choice spans one answer. A token without flow is never chosen, so
-    an answer in which no final answer is found keeps its advantage: watch ``train/traced_answers``.
+    it as the rest of the prompt does, and that the choice spans one completion. A token without flow is never chosen,
+    so a completion without a final answer keeps its advantage: watch ``train/traced_answers``.
 
     Args:
-        top_fraction: The share of each answer's tokens that is chosen.
+        top_fraction: The share of each completion's tokens that is chosen.
         weight: Their factor.
         answer_pattern: A regular expression whose last match, or its first group, is the final answer. Default: the
-            last box after the reasoning, or else the answer element.
+            last ``boxed`` after the reasoning, or else the ``<answer>`` element.
     """
 
     traits: Traits = ("reads_attention",)

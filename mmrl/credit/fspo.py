@@ -1,4 +1,4 @@
-"""FSPO's credit: a supported sentence is never blamed, and an unsupported one is never praised."""
+"""FSPO's credit: a supported sentence is never penalised, and an unsupported one is never reinforced."""
 
 import torch
 from jaxtyping import Float

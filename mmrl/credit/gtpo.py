@@ -1,4 +1,4 @@
-"""GTPO's and GRPO-S's credit: more reward for being right while uncertain, and more blame for being surely wrong."""
+"""GTPO's and GRPO-S's credit: more reward if correct while uncertain, and more penalty if confidently wrong."""
 
 import torch
 from jaxtyping import Bool, Float
@@ -24,7 +24,7 @@ class _EntropyShaped(ReplacingCredit):
     def _advantage(
         self, entropy: Float[Tensor, "batch place"], mask: Bool[Tensor, "batch place"], rollouts: Rollouts
     ) -> Float[Tensor, "batch place"]:
-        """The z-score of the shaped reward, where each place is compared with the same place in other answers."""
+        """The z-score of the shaped reward, where each place is compared with the same place in other completions."""
         right, group, places = rollouts.correct[:, None], rollouts.group[:, None], mask.shape[1]
         mask, entropy = mask & scored(rollouts)[:, None], entropy.clamp(min=1e-6)
         x = entropy.where(right, 1 / entropy)
@@ -37,9 +37,9 @@ class _EntropyShaped(ReplacingCredit):
 class GTPOCredit(_EntropyShaped):
     """The z-score of the token reward ``+-(outcome_weight + entropy_weight * x / mean x)``.
 
-    x is the entropy in a right answer, and its inverse in a wrong one. Its mean spans the group's answers on the same
-    side, at the same position. That follows third-party code. The z-score over all the group's tokens is our reading.
-    Only right and wrong count, and no other reward. A group that is all one or the other gets 0.
+    x is the entropy in a correct completion, and its inverse in a wrong one. Its mean spans the group's tokens of that
+    side and position. That follows third-party code. The z-score over all the group's tokens is our reading.
+    Only correctness counts, and no other reward. A group that is all correct or all wrong gets 0.
 
     Args:
         outcome_weight: The part of the reward that every token gets.
@@ -51,13 +51,13 @@ class GTPOCredit(_EntropyShaped):
 
 
 class GRPOSCredit(_EntropyShaped):
-    """GRPO-S: ``GTPOCredit`` for whole answers, each with its mean entropy. This follows third-party code.
+    """GRPO-S: ``GTPOCredit`` for whole completions, each with its mean entropy. This follows third-party code.
 
-    Its statistics span one prompt's group. Only right and wrong count, and no other reward. A group that is all one
-    or the other gets 0.
+    Its statistics span one prompt's group. Only correctness counts, and no other reward. A group that is all correct
+    or all wrong gets 0.
 
     Args:
-        outcome_weight: The part of the reward that every answer gets.
+        outcome_weight: The part of the reward that every completion gets.
         entropy_weight: The part that goes by entropy.
     """
 

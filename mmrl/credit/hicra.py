@@ -1,4 +1,4 @@
-"""HICRA's credit: the words that plan gain praise and lose blame."""
+"""HICRA's credit: planning tokens are reinforced more and penalised less."""
 
 from jaxtyping import Float
 from torch import Tensor
@@ -32,7 +32,7 @@ class HICRACredit(TokenCredit):
     """``A + strength |A|`` on the tokens of a planning phrase. It takes no statistics.
 
     This follows third-party code. The default phrases are our own short list, in English, and not the paper's, which
-    was mined from a model's answers. ``train/planning_tokens`` shows whether they suit your model.
+    was mined from a model's completions. ``train/planning_tokens`` shows whether they suit your model.
 
     Args:
         strength: The share of the advantage's size that such a token gains.

@@ -11,13 +11,13 @@ from mmrl.utils.masked import pool_std
 
 
 class ReplacingCredit(TokenCredit):
-    """A rule that works out the advantage afresh. It must be the first, and others may follow it."""
+    """A rule that recomputes the advantage. It must be the first, and others may follow it."""
 
     traits: Traits = ("replaces_advantage", "assumes_z_score")
 
 
 def scored(rollouts: Rollouts) -> Bool[Tensor, "batch"]:
-    """The answers to which some reward applies. The others get no advantage, and enter no statistic."""
+    """The completions to which some reward applies. The others get no advantage, and enter no statistic."""
     return ~rollouts.reward.isnan()
 
 

@@ -1,4 +1,4 @@
-"""PEPO's credit: toward the tokens whose hidden states resemble the picture's."""
+"""PEPO's credit: toward the tokens whose hidden states resemble those of the vision tokens."""
 
 from jaxtyping import Float
 from torch import Tensor
@@ -12,7 +12,7 @@ from mmrl.utils.masked import row_mean, row_minmax, row_softmax
 class PEPOCredit(TokenCredit):
     """Weight tokens by visual similarity, gated by entropy, and phase the weights in over the run.
 
-    Its statistics span one answer. The weights have mean 1, and are all 1 for a text-only record.
+    Its statistics span one completion. The weights have mean 1, and are all 1 for a text-only record.
 
     Args:
         gate_alpha: How far the gate may move a token's similarity, as a share of it.

@@ -1,4 +1,4 @@
-"""Perceval's credit: a penalty on the spans that a judge finds unsupported by the picture."""
+"""Perceval's credit: a penalty on the spans that a judge finds unsupported by the image."""
 
 from jaxtyping import Float
 from torch import Tensor

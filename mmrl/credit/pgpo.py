@@ -1,4 +1,4 @@
-"""PGPO's credit: tokens that depend on the picture gain weight at the others' cost."""
+"""PGPO's credit: tokens that depend on the image gain weight at the others' cost."""
 
 from jaxtyping import Float
 from torch import Tensor
@@ -14,10 +14,10 @@ class PGPOCredit(DependenceCredit):
     """Damp tokens below a threshold of dependence, and boost those above it.
 
     This follows the abstract and a third party's reading of the paper. The authors have published no code.
-    Its statistics span one answer. The weights have mean 1, and are all 1 for a text-only record.
+    Its statistics span one completion. The weights have mean 1, and are all 1 for a text-only record.
 
     Args:
-        threshold: Where damping turns to boosting, on dependence scaled from 0 to 1 within the answer.
+        threshold: Where damping turns to boosting, on dependence scaled from 0 to 1 within the completion.
         boost: What the most dependent token gains over one at the threshold.
         exact_kl: Take the divergence over the whole vocabulary, in place of the one-sample estimate.
     """

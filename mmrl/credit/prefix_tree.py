@@ -1,4 +1,4 @@
-"""TEMPO's and T-SPMO's credit: a group's answers form a tree of prefixes, and credit falls where it branches."""
+"""TEMPO's and T-SPMO's credit: a group's completions form a tree of prefixes, and credit falls where it branches."""
 
 import torch
 from jaxtyping import Bool, Float
@@ -12,9 +12,9 @@ from mmrl.records.rollouts import Rollouts
 
 
 def value_steps(rollouts: Rollouts) -> tuple[Float[Tensor, "batch token"], Bool[Tensor, "batch token"]]:
-    """For each token, how it changes the prefix's value, and whether no earlier answer has that prefix and token.
+    """For each token, how it changes the prefix's value, and whether no earlier completion has that prefix and token.
 
-    A prefix's value is the mean reward of the group's answers that start with it.
+    A prefix's value is the mean reward of the group's completions that start with it.
     """
     steps, first = torch.zeros_like(rollouts.token_advantage), torch.zeros_like(rollouts.completion_mask)
     counted, width = scored(rollouts).tolist(), steps.shape[1]
@@ -25,7 +25,7 @@ def value_steps(rollouts: Rollouts) -> tuple[Float[Tensor, "batch token"], Bool[
         lengths = torch.arange(width + 1, device=ids.device)
         for number, row in enumerate(rows):
             common = ((ids == ids[number]) & mask & mask[number]).cumprod(dim=1).sum(dim=1)
-            sharing = common[:, None] >= lengths  # [answer, length of the prefix]
+            sharing = common[:, None] >= lengths  # [completion, length of the prefix]
             value = (reward[:, None] * sharing).sum(dim=0) / sharing.sum(dim=0).clamp(min=1)
             steps[row] = value.diff().where(mask[number] & (sharing.sum(dim=0).diff() < 0), 0)
             first[row] = mask[number] & ~sharing[:number, 1:].any(dim=0)
@@ -35,8 +35,8 @@ def value_steps(rollouts: Rollouts) -> tuple[Float[Tensor, "batch token"], Bool[
 class TEMPOCredit(TokenCredit):
     """``A + D / std``, where D is the change in the prefix's value. The exact sum is our reading of the abstract.
 
-    Its statistics span one prompt's group. D is 0 once an answer has parted from all others, so most tokens of a long
-    answer keep their advantage.
+    Its statistics span one prompt's group. D is 0 once a completion has diverged from all others, so most tokens of a
+    long one keep their advantage.
     """
 
     traits: Traits = ("assumes_z_score",)
@@ -51,7 +51,7 @@ class TSPMOCredit(ReplacingCredit):
     """The change in the prefix's value alone, with each distinct prefix and token in the loss once.
 
     This is our reading of the abstract and a survey. Its statistics span one prompt's group, which should be large,
-    with short answers. With one update for each rollout, the gradient is that of ``-mean(D log p)``.
+    with short completions. With one update for each rollout, the gradient is that of ``-mean(D log p)``.
     """
 
     traits: Traits = ("assumes_token_mean",)

@@ -1,4 +1,4 @@
-"""The ranking of R³: where all answers are wrong, those that were cut off are ranked by the shape of their entropy."""
+"""The ranking of R³: where all completions are wrong, the truncated ones are ranked by the shape of their entropy."""
 
 import torch
 from jaxtyping import Float
@@ -13,15 +13,15 @@ from mmrl.utils.masked import pool_any, row_mean, row_top, share_of
 
 
 class R3RankingCredit(ReplacingCredit):
-    """Reward truncated answers by rank, from ``max_reward`` down to 0, and take their group's advantage again.
+    """Reward truncated completions by rank, from ``max_reward`` down to 0, and recompute their group's advantage.
 
-    One answer beats another if its peak entropy is higher and its mean entropy lower. Answers with equally many wins
+    One completion beats another if its peak entropy is higher and its mean entropy lower. Those with equal wins
     share their mean reward. This follows the paper, and the defaults are our reading. Its statistics span one prompt's
-    group, which must have no right answer and two truncated ones. R³'s replay and reflection are not part of it.
+    group, which must have no correct completion and two truncated ones. R³'s replay and reflection are left out.
 
     Args:
-        peak_fraction: The peak is the mean of this share of an answer's highest entropies.
-        max_reward: The best answer's reward. Keep it below that of a right answer.
+        peak_fraction: The peak is the mean of this share of a completion's highest entropies.
+        max_reward: The best completion's reward. Keep it below that of a correct completion.
     """
 
     traits: Traits = ("reads_correct", "learns_from_ties", "learns_from_truncated")
@@ -34,7 +34,7 @@ class R3RankingCredit(ReplacingCredit):
         self.max_reward = max_reward
 
     def rewards(self, rollouts: Rollouts) -> Float[Tensor, "batch"]:
-        """The reward of each answer that is ranked, and NaN for the others."""
+        """The reward of each completion that is ranked, and NaN for the others."""
         mask, entropy, group = rollouts.completion_mask, rollouts.signals["entropy"], rollouts.group
         top = row_top(entropy, mask, share_of(rollouts.lengths, self.peak_fraction, round_up=False))
         peak, mean = row_mean(entropy, top), row_mean(entropy, mask)

@@ -1,4 +1,4 @@
-"""RED's credit: a token answers for the reward that is still to come, and not for what was earned before it."""
+"""RED's credit: a token is credited with the reward-to-go, and not with what was earned before it."""
 
 from jaxtyping import Float
 from torch import Tensor

@@ -13,10 +13,10 @@ from mmrl.utils.masked import row_max
 
 
 class RLZVPCredit(TokenCredit):
-    """In a tied group, ``strength * H`` if the answers are right, and else ``-strength * (max H - H)``.
+    """In a tied group, ``strength * H`` if the completions are correct, and else ``-strength * (max H - H)``.
 
-    This follows the paper, which averages the loss per answer. An answer is right if its accuracy is above 0, so a
-    reward for format does not count. The maximum spans one answer. Other groups keep their advantage.
+    This follows the paper, which averages the loss per completion. Correct means an accuracy above 0, so a
+    format reward does not count. The maximum spans one completion. Other groups keep their advantage.
 
     Args:
         strength: The advantage for one nat of entropy.

@@ -1,4 +1,4 @@
-"""RTT's credit: each criterion of a rubric praises or blames the tokens that bear on it."""
+"""RTT's credit: each criterion of a rubric rewards or penalises the tokens that bear on it."""
 
 import torch
 from jaxtyping import Float
@@ -14,10 +14,10 @@ class RTTCredit(SpanCredit):
     """``A + strength * mean over criteria of z(verdict * relevance)``, as in the authors' code.
 
     The reward gives each criterion a channel, in which a token's score is its relevance, from 0 to 1, negated if the
-    criterion is not met. Its total should be 1 if all are met, and else 0. A channel that is 0 all through an answer
-    is not one of that answer's criteria.
+    criterion is not met. Its total should be 1 if all are met, and else 0. A channel that is 0 all through a completion
+    is not one of that completion's criteria.
 
-    Its statistics span one answer, whose mean advantage does not change. Tied groups learn too.
+    Its statistics span one completion, whose mean advantage does not change. Tied groups learn too.
 
     Args:
         strength: The weight of the tokens' term.

@@ -1,4 +1,4 @@
-"""S-GRPO's credit: the loss covers each answer's first tokens, and a random few of the rest."""
+"""S-GRPO's credit: the loss covers each completion's first tokens, and a random few of the rest."""
 
 import torch
 from jaxtyping import Float
@@ -12,9 +12,9 @@ from mmrl.utils.seeds import generator
 
 
 class SGRPOCredit(TokenCredit):
-    """Keep some tokens of each answer, and take the rest out of the loss and its divisor.
+    """Keep some tokens of each completion, and take the rest out of the loss and its divisor.
 
-    This is our reading of the abstract. The draw depends on the step's seed, the record and the answer's number.
+    This is our reading of the abstract. The choice depends on the step's seed, the record and the completion's number.
     All tokens still run through the model, so it saves no memory.
 
     Args:
@@ -42,14 +42,14 @@ class SGRPOCredit(TokenCredit):
         )
 
     def __call__(self, rollouts: Rollouts) -> Float[Tensor, "batch token"]:
-        drawn, lengths = torch.zeros_like(rollouts.completion_mask, device="cpu"), rollouts.lengths.tolist()
+        picked, lengths = torch.zeros_like(rollouts.completion_mask, device="cpu"), rollouts.lengths.tolist()
         for index, rows in rollouts.groups().items():
             for number, row in enumerate(rows):
                 stream = generator(rollouts.sampling.seed, "s-grpo", rollouts.prompts[index].seed, number)
-                draws = torch.rand(lengths[row], generator=stream, dtype=torch.float32)
-                drawn[row, : lengths[row]] = draws < self.probability
-        drawn[:, : self.first_tokens] = True
-        kept = (drawn & (drawn.cumsum(dim=1) <= self.max_tokens)).to(rollouts.loss_mask)
+                uniform = torch.rand(lengths[row], generator=stream, dtype=torch.float32)
+                picked[row, : lengths[row]] = uniform < self.probability
+        picked[:, : self.first_tokens] = True
+        kept = (picked & (picked.cumsum(dim=1) <= self.max_tokens)).to(rollouts.loss_mask)
         rollouts.log("kept_tokens", kept[rollouts.completion_mask])
         rollouts.loss_mask = rollouts.loss_mask & kept
         return rollouts.token_advantage * kept

@@ -10,7 +10,7 @@ from mmrl.records.rollouts import Rollouts
 from mmrl.utils.errors import require
 from mmrl.utils.masked import pool_z, row_mean
 
-# How sharply the bonus for position rises around the middle of an answer.
+# How sharply the bonus for position rises around the middle of a completion.
 _STEEPNESS = 15.0
 
 
@@ -30,7 +30,7 @@ class _LateCredit(TokenCredit):
 
 
 class PerplexityCredit(_LateCredit):
-    """Scale each answer by ``max(0, 1 - strength * z(log perplexity))``, so that the likelier ones weigh more.
+    """Scale each completion by ``max(0, 1 - strength * z(log perplexity))``, so that the likelier ones weigh more.
 
     The form follows a third party's notes. The z-score over one prompt's group and the default are our reading.
 
@@ -53,12 +53,12 @@ class PerplexityCredit(_LateCredit):
 
 
 class PositionCredit(_LateCredit):
-    """``A + sign(A) * strength * sigmoid(15 * (position - 0.5))``, with position from 0 to 1 along the answer.
+    """``A + sign(A) * strength * sigmoid(15 * (position - 0.5))``, with position from 0 to 1 along the completion.
 
     The form follows a third party's notes. The curve and the default are our reading. It takes no statistics.
 
     Args:
-        strength: About what the advantage's size gains at an answer's end.
+        strength: About what the advantage's size gains at a completion's end.
         start_step: It does nothing until this many updates are done.
     """
 

@@ -1,4 +1,4 @@
-"""THR's credit: only the tokens that bear most on the likelihood of the right answers learn."""
+"""THR's credit: only the tokens that bear most on the likelihood of the correct completions learn."""
 
 from jaxtyping import Float
 from torch import Tensor
@@ -14,8 +14,8 @@ from mmrl.utils.masked import pool_any, pool_range, row_mean
 class THRCredit(TokenCredit):
     """``A (1 + lean * sign(THR))`` where the size of the token hidden reward is above a threshold, and else 0.
 
-    This follows a third party's notes. The threshold is our reading: the least mean THR of a right answer, and at
-    least 0. Its statistics span one prompt's group. A group without a right answer keeps its advantage.
+    This follows a third party's notes. The threshold is our reading: the least mean THR of a correct completion, and at
+    least 0. Its statistics span one prompt's group. A group without a correct completion keeps its advantage.
 
     Args:
         lean: Above 0 it favours exploitation, and below 0 exploration.
@@ -30,8 +30,8 @@ class THRCredit(TokenCredit):
 
     def __call__(self, rollouts: Rollouts) -> Float[Tensor, "batch token"]:
         mask, score, group = rollouts.completion_mask, rollouts.signals[HiddenReward.name], rollouts.group
-        right = rollouts.correct & (rollouts.lengths > 0)
-        threshold, _ = pool_range(row_mean(score, mask)[:, 0], right, group)
-        dominant, judged = score.abs() > threshold.clamp(min=0)[:, None], mask & pool_any(right, group)[:, None]
+        correct = rollouts.correct & (rollouts.lengths > 0)
+        threshold, _ = pool_range(row_mean(score, mask)[:, 0], correct, group)
+        dominant, judged = score.abs() > threshold.clamp(min=0)[:, None], mask & pool_any(correct, group)[:, None]
         rollouts.log("dominant_tokens", dominant[judged])
         return rollouts.token_advantage * ((1 + self.lean * score.sign()) * dominant).where(judged, 1)

@@ -10,9 +10,9 @@ from mmrl.utils.errors import require
 
 
 class DropTruncatedCredit(TokenCredit):
-    """Take the answers that were cut off out of the loss, and out of the token mean's divisor. It takes no statistics.
+    """Take truncated completions out of the loss, and out of the token mean's divisor. It takes no statistics.
 
-    Their rewards stay in their group's mean and spread.
+    Their rewards stay in their group's mean and std.
     """
 
     traits: Traits = ("drops_truncated",)
@@ -20,8 +20,8 @@ class DropTruncatedCredit(TokenCredit):
     def check(self, module: Run) -> None:
         require(
             module.sampling.min_new_tokens < module.sampling.max_new_tokens,
-            "min_new_tokens equals max_new_tokens, so every answer is cut off, and DropTruncatedCredit would leave "
-            "nothing to learn from. Lower --model.min_new_tokens.",
+            "min_new_tokens equals max_new_tokens, so every completion is truncated, and DropTruncatedCredit would "
+            "leave nothing to learn from. Lower --model.min_new_tokens.",
         )
 
     def __call__(self, rollouts: Rollouts) -> Float[Tensor, "batch token"]:

@@ -1,4 +1,4 @@
-"""TS-GRPO's credit: the reasoning and the final answer each answer for their own rewards."""
+"""TS-GRPO's credit: the reasoning and the final answer each learn from their own rewards."""
 
 from collections.abc import Sequence
 

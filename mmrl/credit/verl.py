@@ -21,9 +21,9 @@ _RATE = 0.3
 class VERLCredit(TokenCredit):
     """``A + clamp(b tanh(rank) + (1 - b) tanh(velocity), 0, |A| / 2)``, with ``b = sigmoid(2 * acceleration)``.
 
-    Each of the three is an answer's relative distance from a moving average over earlier rollouts, so the first
+    Each of the three is a completion's relative distance from a moving average over earlier rollouts, so the first
     rollout gets no bonus. This follows the authors' code, but for starting the averages at that rollout's means.
-    Velocity takes an answer of more than 80 tokens, and acceleration one of more than 120.
+    Velocity takes a completion of more than 80 tokens, and acceleration one of more than 120.
 
     Args:
         last_token_only: Give the bonus to the last token alone, as that code does. Giving it to all is our reading.
@@ -38,7 +38,7 @@ class VERLCredit(TokenCredit):
 
     def check(self, module: Run) -> None:
         longest = module.sampling.max_new_tokens
-        require(longest > 2, f"VERLCredit needs answers of over 2 tokens for their ranks to differ, got {longest}.")
+        require(longest > 2, f"VERLCredit needs completions of over 2 tokens for their ranks to differ, got {longest}.")
         if longest <= 3 * STRIDE:
             rank_zero_warn(
                 f"With max_new_tokens at {longest}, VERLCredit has no acceleration to steer by, nor up to "
@@ -58,7 +58,7 @@ class VERLCredit(TokenCredit):
         paid = mask & (mask.cumsum(dim=1) == rollouts.lengths[:, None]) if self.last_token_only else mask
         return advantage + bonus * paid
 
-    def _track(self, measures: Float[Tensor, "answer 3"], new_rollout: bool) -> None:
+    def _track(self, measures: Float[Tensor, "completion 3"], new_rollout: bool) -> None:
         """The averages move between rollouts, so that all updates of one compare with the same values."""
         if new_rollout and self._count:
             means = [total / self._count for total in self._sums]

@@ -16,12 +16,12 @@ _ROUNDING = 1e-5
 class VideoKTRCredit(TokenCredit):
     """Keep the tokens that rank high on any of three scores, and take the rest out of the loss, KL term included.
 
-    Its statistics span one prompt's group. Images, and clips whose frames are all alike, have no temporal score.
-    A text-only record keeps all its tokens. A ratio of 0 switches a score off, and saves its pass.
+    Its statistics span one prompt's group. Images, and videos of identical frames, have no temporal score.
+    A text-only record keeps all its tokens. A ratio of 0 switches a score off, and saves its forward pass.
 
     Args:
         entropy_ratio: The share of tokens chosen by entropy.
-        visual_ratio: The share chosen by the fall in log-probability when vision tokens are hidden.
+        visual_ratio: The share chosen by the fall in log-prob when vision tokens are hidden.
         temporal_ratio: The share chosen by the fall when frames are shuffled.
     """
 

@@ -1,4 +1,4 @@
-"""VPPO's credit: only the tokens that depend most on the picture learn, and more so in answers that depend on it."""
+"""VPPO's credit: only the tokens that depend most on the image learn, and more so in completions that depend on it."""
 
 import torch
 from jaxtyping import Bool, Float
@@ -12,17 +12,17 @@ from mmrl.utils.masked import row_mean, row_top
 
 
 class VPPOCredit(DependenceCredit):
-    """Keep each answer's most dependent tokens, and scale the answer by its mean dependence.
+    """Keep each completion's most dependent tokens, and scale the completion by its mean dependence.
 
-    The choice of tokens spans one answer. The scale spans the whole update, where its mean is 1. A text-only record
+    The choice of tokens spans one completion. The scale spans the whole update, where its mean is 1. A text-only record
     keeps all its tokens at scale 1.
 
     Args:
         top_fraction: The share of tokens that are kept.
-        scale_min: The scale of the least dependent answer.
+        scale_min: The scale of the least dependent completion.
         probability: The chance that a patch turns black.
-        pattern_per_answer: Blacken afresh for each answer, as the authors do. Off, the tower and the prompt run once
-            for a group, which is several times cheaper.
+        pattern_per_answer: Blacken afresh for each completion, as the authors do. Off, the vision encoder and the
+            prefill run once per group, which is several times cheaper.
         exact_kl: Take the divergence over the whole vocabulary, in place of the authors' one-sample estimate.
     """
 
@@ -47,7 +47,7 @@ class VPPOCredit(DependenceCredit):
         return top.where(rollouts.has_media[:, None], rollouts.completion_mask)
 
     def scale(self, rollouts: Rollouts) -> Float[Tensor, "batch"]:
-        """The factor on each answer."""
+        """The factor on each completion."""
         pooled = rollouts.has_media & (rollouts.lengths > 0)
         means = row_mean(self.dependence(rollouts), rollouts.completion_mask)[pooled, 0]
         scale = torch.ones_like(rollouts.advantage)

@@ -35,28 +35,28 @@ from mmrl.utils.tally import Tally
 
 
 class PolicyModule(LightningModule):
-    """Answers prompts with a vision-language model, and scores the answers.
+    """Samples completions from a vision-language model, and scores them.
 
     Args:
         model_name: A Hugging Face Hub id, or a folder.
         processor_kwargs: Settings for the model's processor, such as the image size.
         rewards: Each is a built-in reward, a ``Reward`` of your own, or ``file.py:function``. Default: ExactAnswer.
-        sampler: What draws the answers: native, vllm, VLLMServerSampler or a ``Sampler`` of your own. Default: native.
+        sampler: The generation backend: native, vllm, VLLMServerSampler or a ``Sampler`` of your own. Default: native.
         temperature: For sampling in training, and for every pass that scores those samples.
-        max_new_tokens: An answer is cut off at this length.
-        min_new_tokens: An answer cannot end before this length.
-        max_prompt_tokens: A longer prompt, media included, is refused. Default: what the model's context leaves.
-        val_samples: Answers to each prompt in validation, testing and prediction.
+        max_new_tokens: A completion is truncated at this length.
+        min_new_tokens: A completion cannot end before this length.
+        max_prompt_tokens: A longer prompt, media included, is rejected. Default: what the model's context leaves.
+        val_samples: Completions per prompt in validation, testing and prediction.
         val_temperature: Their temperature. 0 is greedy.
-        pass_reward: The reward whose score of 1 counts as right in pass@k. Default: the first that applies, bar Format.
-        freeze_vision: Keep the vision tower and its connector as they are, and reuse their output.
-        freeze_embeddings: Keep the token embeddings and the output head as they are.
+        pass_reward: The reward whose score of 1 is correct for pass@k. Default: the first that applies, except Format.
+        freeze_vision: Freeze the vision encoder and its connector, and reuse their output.
+        freeze_embeddings: Freeze the token embeddings and the LM head.
         lora: Train low-rank adapters, and none of the model's own weights.
-        gradient_checkpointing: Recompute each block's activations in the backward pass, to save memory.
-        micro_batch_tokens: The most tokens in one forward. It changes memory and speed, and never the gradient.
+        gradient_checkpointing: Recompute each decoder layer's activations in the backward pass, to save memory.
+        micro_batch_tokens: The most tokens in a forward pass. It changes memory and speed, and never the gradient.
             Default: 4096, or on a CPU 512 more than the longest prompt, and at least twice that prompt.
-        share_prefix: Run each prompt once for all its answers. Default: on for every model that has an adapter.
-        feature_cache_gb: Host memory, in GiB, in which a frozen tower's output is kept for later epochs.
+        share_prefix: Prefill each prompt once for its whole group. Default: on for every model that has an adapter.
+        feature_cache_gb: Host memory, in GiB, in which a frozen vision encoder's output is kept for later epochs.
         speedups: Switches for the faster kernels, and for the patches of torch and transformers. Default: all are on.
     """
 
@@ -95,7 +95,7 @@ class PolicyModule(LightningModule):
         )
         require(
             val_samples == 1 or val_temperature > 0,
-            f"val_samples is {val_samples}, but greedy answers are all the same. Set val_temperature above 0.",
+            f"val_samples is {val_samples}, but greedy completions are all the same. Set val_temperature above 0.",
         )
         lora = LoRA(**lora) if isinstance(lora, dict) else lora  # as a checkpoint holds it
         self.model_name = model_name
@@ -198,7 +198,7 @@ class PolicyModule(LightningModule):
         return predictions(rollouts) if rollouts else []
 
     def on_validation_epoch_start(self) -> None:
-        self._streams_before_validation = random_states(self.device)
+        self._rng_before_validation = random_states(self.device)
         self._count_swapped_weights()
 
     def _count_swapped_weights(self) -> None:
@@ -206,8 +206,8 @@ class PolicyModule(LightningModule):
         self.policy.version += any(isinstance(each, WeightAveraging) for each in self.trainer.callbacks)  # type: ignore[attr-defined]
 
     def on_validation_epoch_end(self) -> None:
-        # A resumed run may skip a validation that was due, so training must not depend on what that draws.
-        set_random_states(self._streams_before_validation, self.device)
+        # A resumed run may skip a validation that was due, so training must not depend on the RNG that it uses.
+        set_random_states(self._rng_before_validation, self.device)
         self._count_swapped_weights()
         self._log_evaluation()
 

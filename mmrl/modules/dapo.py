@@ -12,7 +12,7 @@ class DAPO(GRPO):
     Args:
         model_name: A Hugging Face Hub id, or a folder.
         objective: The loss of each token. Default: ClippedObjective with 0.2, 0.28 and a dual clip of 3.
-        dynamic_sampling: Drop groups whose accuracies tie, and go on to further batches until one is full.
+        dynamic_sampling: Drop groups whose accuracies tie, and sample further batches until one is full.
     """
 
     def __init__(

@@ -35,18 +35,18 @@ from mmrl.utils.tally import Tally
 
 
 class GRPO(PolicyModule):
-    """Group relative policy optimisation: sample a group of answers to each prompt, and move toward the better ones.
+    """Group relative policy optimisation: sample a group of completions per prompt, and move toward the better ones.
 
     One batch of prompts gives one rollout, which feeds ``minibatches * passes`` updates. A step is an update.
 
     Args:
         model_name: A Hugging Face Hub id, or a folder.
-        group_size: Answers to each prompt.
+        group_size: Completions per prompt.
         source: Decides which completions a step gets. Default: Sampled, which samples a group for each prompt.
         bonuses: Additions to the reward that depend on the whole group.
-        dynamic_sampling: Drop groups whose accuracies tie, and go on to further batches until one is full.
+        dynamic_sampling: Drop groups whose accuracies tie, and sample further batches until one is full.
         max_sampling_rounds: With dynamic sampling, the most batches that one rollout may take.
-        advantage: From rewards to one advantage per answer. Default: the objective's own, or else the method's.
+        advantage: From rewards to one advantage per completion. Default: the objective's own, or else the method's.
         credit: Rules that turn it into one advantage per token, applied in order.
         objective: The loss of each token. Default: ClippedObjective.
         aggregation: How tokens are averaged. Default: the objective's own, or else the method's: for GRPO, TokenMean.
@@ -54,12 +54,12 @@ class GRPO(PolicyModule):
         loss_terms: Further terms of the loss.
         correction: Importance weights for the gap between the sampler and the trainer.
         minibatches: A rollout's prompts are split into this many updates.
-        passes: How many times a rollout is gone through.
-        learning_rate: The rate after warm-up.
+        passes: Epochs over each rollout.
+        learning_rate: The learning rate after warm-up.
         optimizer: Any torch optimiser, by class. Default: fused AdamW without weight decay.
         warmup_steps: Updates over which the rate rises.
         lr_decay: How the rate falls toward 0 over the rest of the run.
-        max_grad_norm: Gradients are scaled down to this global norm. null is off.
+        max_grad_norm: Gradients are clipped to this global norm. null is off.
 
     Attributes:
         rollouts: During its updates, the whole rollout, from all ranks.

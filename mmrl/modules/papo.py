@@ -1,4 +1,4 @@
-"""PAPO: GRPO with a loss for ignoring the picture."""
+"""PAPO: GRPO with a loss for ignoring the image."""
 
 from typing import Any
 
@@ -7,12 +7,12 @@ from mmrl.objectives import ClippedObjective, LossTerm, Objective, PerceptionLos
 
 
 class PAPO(GRPO):
-    """GRPO with ``PerceptionLoss``, and the authors' defaults at 3B. It takes one extra pass.
+    """GRPO with ``PerceptionLoss``, and the authors' defaults at 3B. It takes one extra forward pass.
 
     Args:
         model_name: A Hugging Face Hub id, or a folder.
         gamma: The weight of the divergence from the policy with patches blackened.
-        eta: The weight of the sampled tokens' negative log-probability. The authors use 0.05 at 7B.
+        eta: The weight of the sampled tokens' negative log-prob. The authors use 0.05 at 7B.
         through_blackened: Let the gradient flow through the blackened view too, where eta then also acts.
         loss_terms: Further terms of the loss.
         objective: The loss of each token. Default: ClippedObjective with 0.2, 0.3 and a dual clip of 3.

@@ -1,4 +1,4 @@
-"""PEPO: GRPO with credit moved toward the tokens that draw on the picture."""
+"""PEPO: GRPO with credit moved toward the tokens that rely on the image."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from mmrl.objectives import SequenceMean
 
 
 class PEPO(GRPO):
-    """GRPO with ``PEPOCredit``, and the defaults of the authors' PEPO-G. The credit needs no extra pass.
+    """GRPO with ``PEPOCredit``, and the defaults of the authors' PEPO-G. The credit needs no extra forward pass.
 
     Tokens are averaged by SequenceMean. PEPO-D uses TokenMean.
 
@@ -34,9 +34,5 @@ class PEPO(GRPO):
         kl_coef: float = 0.001,
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            model_name,
-            credit=chained(PEPOCredit(gate_alpha, gate_temperature), credit),
-            kl_coef=kl_coef,
-            **kwargs,
-        )
+        rules = chained(PEPOCredit(gate_alpha, gate_temperature), credit)
+        super().__init__(model_name, credit=rules, kl_coef=kl_coef, **kwargs)

@@ -14,7 +14,7 @@ class Perceval(GRPO):
 
     Args:
         model_name: A Hugging Face Hub id, or a folder.
-        judge: ``file.py:function``. It takes a ``Completion``, and returns the faulty quotes.
+        judge: ``file.py:function``. It takes a ``Completion``, and returns the unsupported quotes.
         penalty: The share of the advantage's size that a flagged token loses.
         rewards: The rewards beside the judge. Default: ExactAnswer.
         credit: Further rules, applied after this method's.

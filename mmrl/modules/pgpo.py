@@ -1,4 +1,4 @@
-"""PGPO: DAPO with credit moved toward the tokens that depend on the picture."""
+"""PGPO: DAPO with credit moved toward the tokens that depend on the image."""
 
 from typing import Any
 
@@ -8,15 +8,15 @@ from mmrl.modules.dapo import DAPO
 
 
 class PGPO(DAPO):
-    """DAPO with ``PGPOCredit``, which is not checked against the authors' code. It takes one short extra pass.
+    """DAPO with ``PGPOCredit``, not checked against the authors' code. It takes one short extra forward pass.
 
     Args:
         model_name: A Hugging Face Hub id, or a folder.
-        threshold: Where damping turns to boosting, on dependence scaled from 0 to 1 within the answer.
+        threshold: Where damping turns to boosting, on dependence scaled from 0 to 1 within the completion.
         boost: What the most dependent token gains over one at the threshold.
         exact_kl: Measure dependence over the whole vocabulary, in place of the one-sample estimate.
         credit: Further rules, applied after this method's.
-        group_size: Answers to each prompt.
+        group_size: Completions per prompt.
     """
 
     def __init__(

@@ -9,15 +9,15 @@ from mmrl.objectives import SequenceMean
 
 
 class TGRPO(GRPO):
-    """GRPO with ``TemporalBonus`` and the authors' defaults. It samples half as many answers again.
+    """GRPO with ``TemporalBonus`` and the authors' defaults. It samples half a group more.
 
     The advantage is GroupAdvantage with eps 1e-4, and tokens are averaged by SequenceMean.
 
     Args:
         model_name: A Hugging Face Hub id, or a folder.
-        temporal_bonus: What a right answer gains when order does not hurt.
-        margin: The ordered answers' accuracy must reach this times that of the shuffled ones.
-        length_bonus: What a right answer of 320 to 512 tokens gains. 0 is off.
+        temporal_bonus: What a correct completion gains when order does not hurt.
+        margin: The ordered completions' accuracy must reach this times that of the shuffled ones.
+        length_bonus: What a correct completion of 320 to 512 tokens gains. 0 is off.
         bonuses: Further additions to the reward.
         kl_coef: The weight of the KL divergence from the starting model. At 0 that model is not loaded.
     """
@@ -38,9 +38,4 @@ class TGRPO(GRPO):
         **kwargs: Any,
     ) -> None:
         own = [TemporalBonus(temporal_bonus, margin), *([LengthBonus(length_bonus)] if length_bonus else [])]
-        super().__init__(
-            model_name,
-            bonuses=[*own, *(bonuses or [])],
-            kl_coef=kl_coef,
-            **kwargs,
-        )
+        super().__init__(model_name, bonuses=[*own, *(bonuses or [])], kl_coef=kl_coef, **kwargs)

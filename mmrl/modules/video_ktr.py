@@ -10,7 +10,7 @@ from mmrl.objectives import SequenceMean
 
 
 class VideoKTR(GRPO):
-    """GRPO with ``VideoKTRCredit`` and the authors' defaults. It takes two extra passes, and one on images.
+    """GRPO with ``VideoKTRCredit`` and the authors' defaults. It takes two extra forward passes, and one on images.
 
     The advantage is GroupAdvantage with eps 1e-4, and tokens are averaged by SequenceMean.
 
@@ -38,9 +38,5 @@ class VideoKTR(GRPO):
         kl_coef: float = 0.04,
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            model_name,
-            credit=chained(VideoKTRCredit(entropy_ratio, visual_ratio, temporal_ratio), credit),
-            kl_coef=kl_coef,
-            **kwargs,
-        )
+        rules = chained(VideoKTRCredit(entropy_ratio, visual_ratio, temporal_ratio), credit)
+        super().__init__(model_name, credit=rules, kl_coef=kl_coef, **kwargs)

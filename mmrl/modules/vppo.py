@@ -1,4 +1,4 @@
-"""VPPO: DAPO on the tokens that depend most on the picture."""
+"""VPPO: DAPO on the tokens that depend most on the image."""
 
 from typing import Any
 
@@ -9,14 +9,14 @@ from mmrl.objectives import LossTerm, SampledNLL
 
 
 class VPPO(DAPO):
-    """DAPO with ``VPPOCredit``, and the defaults of the authors' scripts. It takes one extra pass.
+    """DAPO with ``VPPOCredit``, and the defaults of the authors' scripts. It takes one extra forward pass.
 
     Args:
         model_name: A Hugging Face Hub id, or a folder.
-        top_fraction: The share of each answer's tokens that learn.
-        scale_min: The scale of the answer that depends least on the picture.
-        nll_coef: The weight of the sampled tokens' negative log-probability, which holds entropy down.
-        pattern_per_answer: Blacken afresh for each answer, as the authors do. Off is several times cheaper.
+        top_fraction: The share of each completion's tokens that learn.
+        scale_min: The scale of the completion that depends least on the image.
+        nll_coef: The weight of the sampled tokens' negative log-prob, which holds entropy down.
+        pattern_per_answer: Blacken afresh for each completion, as the authors do. Off is several times cheaper.
         exact_kl: Measure dependence over the whole vocabulary, in place of the one-sample estimate.
         credit: Further rules, applied after this method's.
         loss_terms: Further terms of the loss.

@@ -13,7 +13,7 @@ from mmrl.utils.errors import require
 class Aggregation(Part, ABC):
     """An average, written as a weight for each token.
 
-    The weights are worked out over a whole update, so cutting it into micro-batches cannot change the gradient.
+    The weights are computed over a whole update, so splitting it into micro-batches cannot change the gradient.
     """
 
     @abstractmethod
@@ -29,7 +29,7 @@ class TokenMean(Aggregation):
 
 
 class SequenceMean(Aggregation):
-    """Every answer weighs the same, as in the GRPO paper. Empty answers do not count."""
+    """Every completion weighs the same, as in the GRPO paper. Empty completions do not count."""
 
     def __call__(self, rollouts: Rollouts) -> Float[Tensor, "batch token"]:
         within = rollouts.loss_mask.float() / rollouts.loss_mask.sum(dim=1, keepdim=True).clamp(min=1)
@@ -37,10 +37,10 @@ class SequenceMean(Aggregation):
 
 
 class ConstantMean(Aggregation):
-    """Every token weighs the same, and no answer's length enters the divisor, as in Dr. GRPO.
+    """Every token weighs the same, and no completion's length enters the divisor, as in Dr. GRPO.
 
     Args:
-        length: The sum is divided by this for each answer that is not empty. Default: ``max_new_tokens``.
+        length: The sum is divided by this for each completion that is not empty. Default: ``max_new_tokens``.
     """
 
     def __init__(self, length: int | None = None) -> None:
@@ -48,15 +48,15 @@ class ConstantMean(Aggregation):
         self.length = length
 
     def __call__(self, rollouts: Rollouts) -> Float[Tensor, "batch token"]:
-        answers = (rollouts.lengths > 0).sum().clamp(min=1)
-        return rollouts.loss_mask / (answers * (self.length or rollouts.sampling.max_new_tokens))
+        completions = (rollouts.lengths > 0).sum().clamp(min=1)
+        return rollouts.loss_mask / (completions * (self.length or rollouts.sampling.max_new_tokens))
 
 
 class BalancedMean(Aggregation):
-    """A token mean within each side of a group, its better answers and its worse, weighted by their number.
+    """A token mean within each side of a group, its better completions and its worse, weighted by their number.
 
-    Groups weigh the same. Built from third-party notes on Balanced Aggregation. It is our reading that answers with no
-    advantage form a third side, which adds nothing to the policy loss and keeps them in the loss terms.
+    Groups weigh the same. Built from third-party notes on Balanced Aggregation. It is our reading that completions
+    with no advantage form a third side, which adds nothing to the policy loss and keeps them in the loss terms.
     """
 
     traits: Traits = ("sorts_by_reward",)
@@ -65,9 +65,9 @@ class BalancedMean(Aggregation):
         def total(values: Float[Tensor, "batch"], key: Int[Tensor, "batch"]) -> Float[Tensor, "batch"]:
             return values.new_zeros(3 * len(rollouts.prompts)).index_add(0, key, values)[key]
 
-        answered, group = (rollouts.lengths > 0).float(), rollouts.group
+        present, group = (rollouts.lengths > 0).float(), rollouts.group
         side = 3 * group + rollouts.advantage.sign().long() + 1
-        share = total(answered, side) / total(answered, group).clamp(min=1)
+        share = total(present, side) / total(present, group).clamp(min=1)
         tokens = total(rollouts.loss_mask.sum(dim=1).float(), side).clamp(min=1)
-        groups = max(len(group[answered > 0].unique()), 1)
+        groups = max(len(group[present > 0].unique()), 1)
         return rollouts.loss_mask * (share / tokens / groups)[:, None]

@@ -1,4 +1,4 @@
-"""ASPO: the ratio is turned over for tokens with positive advantage."""
+"""ASPO: the ratio is inverted for tokens with positive advantage."""
 
 import torch
 from jaxtyping import Float
@@ -19,8 +19,8 @@ class ASPO(OffPolicyObjective):
     Args:
         clip: How far the ratio may move in the direction of the advantage before the token stops learning.
         clip_uncertain: The same for tokens of high entropy.
-        entropy_quantile: Entropy is high above this quantile of the answer's.
-        max_weight: A larger weight is cut to this, and the token goes on learning.
+        entropy_quantile: Entropy is high above this quantile of the completion's.
+        max_weight: A larger weight is clamped to this, and the token goes on learning.
     """
 
     needs = ("entropy",)

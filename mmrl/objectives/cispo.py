@@ -1,4 +1,4 @@
-"""CISPO, and the objectives that likewise put a constant weight on the log-probability."""
+"""CISPO, and the objectives that likewise put a constant weight on the log-prob."""
 
 import torch
 from jaxtyping import Float
@@ -16,7 +16,7 @@ class CISPO(OffPolicyObjective):
     """``-clip(r) A logp``, with no gradient through the weight, so a clipped token still learns. Checked against verl.
 
     Args:
-        clip_low: The weight is at least 1 less this. At 1 there is no lower bound.
+        clip_low: The weight is at least 1 minus this. At 1 there is no lower bound.
         clip_high: The weight is at most 1 plus this. TRL's ``epsilon_high`` is that sum.
     """
 
@@ -38,12 +38,12 @@ class CISPO(OffPolicyObjective):
 
 
 class MinPRO(CISPO):
-    """Minimum prefix ratio: CISPO, with each ratio multiplied by the smallest one before it in the answer.
+    """Minimum prefix ratio: CISPO, with each ratio multiplied by the smallest one before it in the completion.
 
     That rule is from the abstract and a third party's port. The form of the loss and the defaults are our reading.
 
     Args:
-        clip_low: The weight is at least 1 less this. At 1 there is no lower bound.
+        clip_low: The weight is at least 1 minus this. At 1 there is no lower bound.
         clip_high: The weight is at most 1 plus this.
     """
 
@@ -59,11 +59,11 @@ class MinPRO(CISPO):
 class SAOLoss(Objective):
     """SAO's loss alone: ``-d A logp`` while d, the ratio to the sampler, is inside a band, and 0 outside it.
 
-    The full method draws one answer to a prompt and takes A from a critic. Here A is the group's. The loss is from
+    The full method samples one completion per prompt and takes A from a critic. Here A is the group's. The loss is from
     third-party notes, and the defaults from a third party's port. That d carries no gradient is our reading.
 
     Args:
-        clip_low: A token is dropped once d is down to 1 less this. For coding tasks, 0.8.
+        clip_low: A token is dropped once d is down to 1 minus this. For coding tasks, 0.8.
         clip_high: Or up to 1 plus this. For coding tasks, 3.
     """
 

@@ -15,7 +15,7 @@ class Correction(Part, ABC):
     """A factor on each token's policy loss, from the ratio of the trainer's probability to the sampler's.
 
     Args:
-        per: Whether the ratio is each token's own, or that of its whole answer.
+        per: Whether the ratio is each token's own, or that of its whole completion.
     """
 
     traits: Traits = ("corrects_sampler", "shapes_policy_loss")
@@ -43,7 +43,7 @@ class TruncatedCorrection(Correction):
 
     Args:
         cap: The largest weight.
-        per: Whether the ratio is each token's own, or that of its whole answer.
+        per: Whether the ratio is each token's own, or that of its whole completion.
     """
 
     def __init__(self, cap: float = 2.0, per: Literal["token", "sequence"] = "token") -> None:
@@ -61,7 +61,7 @@ class MaskedCorrection(Correction):
     Args:
         low: The smallest ratio that is kept.
         high: The largest.
-        per: Whether the ratio is each token's own, or that of its whole answer.
+        per: Whether the ratio is each token's own, or that of its whole completion.
     """
 
     def __init__(self, low: float = 0.0, high: float = 3.0, per: Literal["token", "sequence"] = "sequence") -> None:

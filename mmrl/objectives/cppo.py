@@ -1,4 +1,4 @@
-"""CPPO: a trust region whose budget runs along the answer."""
+"""CPPO: a trust region whose budget runs along the completion."""
 
 from typing import Literal
 
@@ -22,7 +22,7 @@ class CPPO(OffPolicyObjective):
     Args:
         delta: The most that a token's probability may move. The authors use 0.2 for mixtures of experts.
         last_weight: A move counts in full on the first token, and falls in a line to this share on the last.
-        budget: The mean move that a prefix is allowed. An answer that has moved more gets up to twice this.
+        budget: The mean move that a prefix is allowed. A completion that has moved more gets up to twice this.
         anchor: Whether moves are measured from the sampler, or from the trainer before it learnt.
     """
 

@@ -16,14 +16,14 @@ from mmrl.utils.kl import k3
 class DivergenceWeighted(Objective):
     """Another objective, on the advantage ``A (1 + strength (sigmoid(slope KL) - 0.5))``.
 
-    KL is ``k3`` of the token's log-ratio, taken afresh at each update and without gradient. Built from third-party
+    KL is ``k3`` of the token's log-ratio, recomputed at each update and without gradient. Built from third-party
     notes. The defaults are our reading.
 
     Args:
         objective: The loss that takes the weighted advantages. Default: ClippedObjective.
         strength: The weight stays within half of this from 1.
         slope: Above 0 it favours the tokens that have moved, and below 0 those that have not.
-        anchor: Whether moves are measured from the policy that drew the answers, or the model before training.
+        anchor: Whether moves are measured from the policy that sampled the completions, or the reference model.
     """
 
     def __init__(

@@ -15,7 +15,7 @@ from mmrl.utils.masked import row_minmax
 
 
 class GSPO(OffPolicyObjective):
-    """Group sequence policy optimisation: PPO's clip on the geometric mean of an answer's ratios.
+    """Group sequence policy optimisation: PPO's clip on the geometric mean of a completion's ratios.
 
     This is the form that accepts one advantage per token. Checked against verl.
 
@@ -42,7 +42,7 @@ class SpanRatio(OffPolicyObjective):
     advantage within each span, and leaves each token its own ratio.
 
     Args:
-        length: The tokens in a span. An answer's last span may be shorter.
+        length: The tokens in a span. A completion's last span may be shorter.
         clip_low: How far a span's ratio may fall before tokens with negative advantage stop learning.
         clip_high: How far it may rise before tokens with positive advantage do.
     """
@@ -71,11 +71,11 @@ class DHPO(OffPolicyObjective):
     The mixing is from third-party notes. The loss around it, the scaling of entropy and the defaults are our reading.
 
     Args:
-        token_weight: w. ``entropy`` takes the current policy's, scaled from 0 to 1 within the answer, and 0.5 where
+        token_weight: w. ``entropy`` takes the current policy's, scaled from 0 to 1 within the completion, and 0.5 where
             it is flat. The paper's averaged variant is 0.5.
         clip_low: How far the token's ratio may fall.
         clip_high: How far it may rise.
-        sequence_clip_low: How far the answer's ratio may fall.
+        sequence_clip_low: How far the completion's ratio may fall.
         sequence_clip_high: How far it may rise.
     """
 

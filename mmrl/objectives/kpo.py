@@ -1,4 +1,4 @@
-"""KPO: a Kalman filter smooths the ratio along the answer."""
+"""KPO: a Kalman filter smooths the ratio along the completion."""
 
 from jaxtyping import Bool, Float
 from torch import Tensor
@@ -14,7 +14,7 @@ from mmrl.utils.errors import not_negative, positive
 class KPO(OffPolicyObjective):
     """PPO's clip on each token's filtered ratio. Checked against the authors' code.
 
-    With the default noises the gain rises over the first thousand tokens, so short answers keep ratios near 1.
+    With the default noises the gain rises over the first thousand tokens, so short completions keep ratios near 1.
 
     Args:
         process_noise: Q. The larger it is, the closer the filter follows each token's own ratio.

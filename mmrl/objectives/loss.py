@@ -30,7 +30,7 @@ class Loss:
         return [*self.objective.live, *(signal for term in self.terms for signal in term.live)]
 
     def active(self, rollouts: Rollouts) -> Bool[Tensor, "batch"]:
-        """The answers that can add to the gradient. The others need no forward."""
+        """The completions that can add to the gradient. The others need no forward pass."""
         tokens = rollouts.loss_mask if self.terms else rollouts.loss_mask & self.objective.active(rollouts)
         return tokens.any(dim=1)
 
@@ -40,7 +40,7 @@ class Loss:
         """A micro-batch's share of the loss, as ``loss``, and of each term's mean, by its name.
 
         Args:
-            logp: The current policy's log-probabilities.
+            logp: The current policy's log-probs.
             rollouts: The micro-batch.
             weights: Its rows of the aggregation's weights for the whole update.
         """

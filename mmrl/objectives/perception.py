@@ -35,9 +35,9 @@ class PerceptionLoss(LossTerm):
 
     Args:
         gamma: The weight of the divergence.
-        eta: The weight of the sampled token's negative log-probability.
+        eta: The weight of the sampled token's negative log-prob.
         eta_blackened: The same under the blackened view. It needs ``through_blackened``.
-        probability: The chance that a patch turns black. One pattern serves all of a prompt's answers.
+        probability: The chance that a patch turns black. One pattern serves all of a prompt's completions.
         through_blackened: Let the gradient flow through the blackened view, at the cost of a second pass with gradient.
     """
 

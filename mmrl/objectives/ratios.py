@@ -11,7 +11,7 @@ from mmrl.utils.masked import row_mean
 def log_ratio(
     logp: Float[Tensor, "batch token"], rollouts: Rollouts, against_sampler: bool = False
 ) -> Float[Tensor, "batch token"]:
-    """``log r``, against the policy before it learnt from these answers, or the sampler. It is 0 on padding."""
+    """``log r``, against the policy before it learnt from these completions, or the sampler. It is 0 on padding."""
     anchor = rollouts.sampler_logp if against_sampler else rollouts.old_logp
     return (logp - anchor).where(rollouts.completion_mask, 0).clamp(-20, 20)
 
@@ -24,7 +24,7 @@ def pooled_ratio(
 
 
 def sequence_ratio(logp: Float[Tensor, "batch token"], rollouts: Rollouts) -> Float[Tensor, "batch token"]:
-    """The geometric mean of an answer's ratios, on each of its tokens."""
+    """The geometric mean of a completion's ratios, on each of its tokens."""
     return pooled_ratio(row_mean(log_ratio(logp, rollouts), rollouts.completion_mask), logp)
 
 
@@ -57,6 +57,6 @@ def row_quantile(
 
 
 def high_entropy(rollouts: Rollouts, quantile: float) -> Bool[Tensor, "batch token"]:
-    """The tokens whose entropy is above that quantile of their answer's."""
+    """The tokens whose entropy is above that quantile of their completion's."""
     entropy = rollouts.signals["entropy"]
     return entropy > row_quantile(entropy, rollouts.completion_mask, quantile)

@@ -45,10 +45,10 @@ class GuardedTokenMean(TokenMean):
 
 
 class SearchSAPO(OffPolicyObjective):
-    """Search agent policy optimisation: the clipped loss, and ``-log r`` on the good answers' tokens that have fallen.
+    """Search agent policy optimisation: the clipped loss, and ``-log r`` on good completions' tokens that have fallen.
 
-    The penalty is a mean over all tokens of answers with A >= 0, tied ones included. Built from third-party notes with
-    a code listing. The defaults are our reading, and a ratio at the threshold itself is spared, unlike in the listing.
+    The penalty is a mean over all tokens of completions with A >= 0, tied ones included. Built from a third party's
+    code listing. The defaults are our reading, and a ratio at the threshold itself is spared, unlike in the listing.
 
     Args:
         coef: The weight of the penalty.

@@ -14,7 +14,7 @@ from mmrl.utils.errors import not_negative, require
 from mmrl.utils.kl import k3
 from mmrl.utils.masked import share_of
 
-# Answers that share a prefix share its entropies. This keeps rounding from parting them at a threshold.
+# Completions that share a prefix share its entropies. This keeps rounding from parting them at a threshold.
 _TIE = 1e-5
 
 
@@ -53,8 +53,8 @@ def _smallest(values: Float[Tensor, "token"], fraction: float) -> float:
 class SENTLoss(LossTerm):
     """``k3`` against the reference on tokens of low entropy, and more of it on the few that lower entropy fastest.
 
-    Those have the highest covariance of advantage and log-probability. This follows the paper, which averages per
-    answer. Its curriculum is not part of it. The choice spans the rollout on all ranks, or with dynamic sampling, each
+    Those have the highest covariance of advantage and log-prob. This follows the paper, which averages per
+    completion. Its curriculum is left out. The choice spans the rollout on all ranks, or with dynamic sampling, each
     batch that it took. Tokens that tie at a threshold are all chosen.
 
     Args:
@@ -79,7 +79,5 @@ class SENTLoss(LossTerm):
         self.needs = ("ref_logp", Certainty(low_fraction, marked_fraction))
 
     def __call__(self, logp: Float[Tensor, "batch token"], rollouts: Rollouts) -> Float[Tensor, "batch token"]:
-        level = rollouts.signals[Certainty.name]
-        return (self.low_coef * (level == 1) + self.marked_coef * (level == 2)) * k3(
-            rollouts.signals["ref_logp"] - logp
-        )
+        level, kl = rollouts.signals[Certainty.name], k3(rollouts.signals["ref_logp"] - logp)
+        return (self.low_coef * (level == 1) + self.marked_coef * (level == 2)) * kl

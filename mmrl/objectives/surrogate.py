@@ -19,10 +19,10 @@ GO_OFF_POLICY = "Set --model.minibatches or --model.passes above 1."
 
 
 class Objective(Part, ABC):
-    """A loss for each token. It sees a micro-batch of whole answers, so its statistics may span one answer at most.
+    """A loss for each token. It sees a micro-batch of whole completions, so a statistic may span one at most.
 
     Attributes:
-        live: The signals that it gets afresh from the current policy, with their gradient.
+        live: The signals that are recomputed under the current policy, with their gradient.
         anchored_on_sampler: Whether its ratio is against ``sampler_logp``, so that it needs no correction.
         aggregation: The average that its paper uses. It applies unless the config names another.
         advantage: Likewise, the group advantage.
@@ -35,10 +35,10 @@ class Objective(Part, ABC):
 
     @abstractmethod
     def __call__(self, logp: Float[Tensor, "batch token"], rollouts: Rollouts) -> Float[Tensor, "batch token"]:
-        """The loss to minimise, given the current policy's log-probabilities for a micro-batch."""
+        """The loss to minimise, given the current policy's log-probs for a micro-batch."""
 
     def active(self, rollouts: Rollouts) -> Bool[Tensor, "batch token"]:
-        """The tokens whose loss may be other than 0. An answer with none of them is not run."""
+        """The tokens whose loss may be other than 0. A completion with none of them is not run."""
         return rollouts.token_advantage != 0
 
 
@@ -74,7 +74,7 @@ class ClippedObjective(Objective):
 
 
 class DrGRPO(ClippedObjective):
-    """Dr. GRPO: the clipped loss, not divided by the group's spread or the answer's length. Checked against verl."""
+    """Dr. GRPO: the clipped loss, not divided by the group's std or the completion's length. Checked against verl."""
 
     aggregation = ConstantMean()
     advantage = UnscaledAdvantage()

@@ -21,7 +21,7 @@ class LossTerm(Part, ABC):
     Attributes:
         name: Its mean is logged as ``train/<name>``.
         coef: The loss gains this times the term.
-        live: The signals that it gets afresh from the current policy, with their gradient.
+        live: The signals that are recomputed under the current policy, with their gradient.
     """
 
     name: str
@@ -40,11 +40,11 @@ class LossTerm(Part, ABC):
 
     @abstractmethod
     def __call__(self, logp: Float[Tensor, "batch token"], rollouts: Rollouts) -> Float[Tensor, "batch token"]:
-        """The term, given the current policy's log-probabilities for a micro-batch."""
+        """The term, given the current policy's log-probs for a micro-batch."""
 
 
 class ReferenceKL(LossTerm):
-    """An estimate of the KL divergence from the model as it was before training, from ``d = logp - ref_logp``.
+    """An estimate of the KL divergence from the reference model, from ``d = logp - ref_logp``.
 
     ``kl_coef`` adds the ``k3`` one. It is logged as ``train/kl``, and the others as ``train/kl_k1`` or ``train/kl_k2``.
 
@@ -53,7 +53,7 @@ class ReferenceKL(LossTerm):
         limit: For ``k3``, d is clamped to this size.
         cap: For ``k3``, the most that one token adds. null is no bound.
         estimator: ``k1`` is d, ``k2`` is ``d^2 / 2``, and ``k3`` is ``exp(-d) + d - 1``.
-        entropy_quantile: Spare the tokens whose entropy is above this quantile of their answer's, as ASPO does.
+        entropy_quantile: Spare the tokens whose entropy is above this quantile of their completion's, as ASPO does.
     """
 
     def __init__(

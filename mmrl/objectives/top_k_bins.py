@@ -13,12 +13,12 @@ from mmrl.records.rollouts import Rollouts
 from mmrl.signals import Models, Signal
 
 _MASS = 1 - 1e-5
-# The log-probability of an empty bin. It is finite, so that differences are too.
+# The log-prob of an empty bin. It is finite, so that differences are too.
 _EMPTY = -80.0
 
 
 class OldBins(Signal):
-    """The bins of the policy that drew the answers: their log-probabilities, and then the id of each bin's token.
+    """The bins of the policy that sampled the completions: their log-probs, and then the id of each bin's token.
 
     The likeliest tokens are the fewest that hold nearly all the mass. A bin that is not needed repeats the sampled id.
 
@@ -48,7 +48,7 @@ class OldBins(Signal):
 
 
 class CurrentBins(Signal):
-    """The current policy's log-probabilities of the same bins."""
+    """The current policy's log-probs of the same bins."""
 
     name = "current_bins"
 
@@ -72,7 +72,7 @@ def _over_vocabulary(
     reduce: Callable[[Tensor, Tensor], Tensor],
     given: Int[Tensor, "batch token ..."],
 ) -> Float[Tensor, "batch token ..."]:
-    """One forward. ``reduce`` gets a few tokens' whole distributions at a time, with their part of ``given``."""
+    """One forward pass. ``reduce`` gets a few tokens' whole distributions at a time, with their part of ``given``."""
     mask, sampling = rollouts.completion_mask, rollouts.sampling
 
     def chunk(states: Tensor, may_end: Tensor, given: Tensor) -> Tensor:

@@ -19,8 +19,8 @@ class TROLL(Objective):
     """``-A pi(y) / q(y) + alpha KL(p || pi)``, where pi is the policy p projected to within a KL of the old policy q.
 
     Built from third-party notes. The bound and the choice of tokens are our reading: the paper thins both
-    distributions, where we keep q's likeliest tokens and pool the rest. It takes one extra pass for a rollout, and a
-    second pass with gradient in each update.
+    distributions, where we keep q's likeliest tokens and pool the rest. It takes one extra forward pass per rollout,
+    and a second with gradient in each update.
 
     Args:
         max_kl: The radius of the trust region, at each token.

@@ -14,7 +14,7 @@ from mmrl.utils.masked import row_mean
 
 
 class TwoSpanMean(Aggregation):
-    """The token means of the two spans are added, and every answer weighs the same. An empty span adds 0."""
+    """The token means of the two spans are added, and every completion weighs the same. An empty span adds 0."""
 
     needs = (AfterReasoning(),)
 

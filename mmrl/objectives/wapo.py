@@ -19,8 +19,8 @@ class WinningGroupsMean(Aggregation):
 
     def __call__(self, rollouts: Rollouts) -> Float[Tensor, "batch token"]:
         winners = ((rollouts.token_advantage > 0) & rollouts.completion_mask).any(dim=1)
-        answers = torch.isin(rollouts.group, rollouts.group[winners]).sum().clamp(min=rollouts.sampling.group_size)
-        return rollouts.loss_mask / (answers * rollouts.sampling.max_new_tokens)
+        completions = torch.isin(rollouts.group, rollouts.group[winners]).sum().clamp(min=rollouts.sampling.group_size)
+        return rollouts.loss_mask / (completions * rollouts.sampling.max_new_tokens)
 
 
 class WAPO(Objective):

@@ -24,6 +24,7 @@ Trait = Literal[
     "reads_correct",
     "replaces_advantage",
     "replaces_policy_loss",
+    "saves_at_end",
     "shapes_policy_loss",
     "sorts_by_reward",
     "spares_tokens_kl",
@@ -37,7 +38,7 @@ class Run(Protocol):
     Attributes:
         sampling: The group size, lengths and temperature of training.
         minibatches: A rollout is split into this many updates.
-        passes: How many times a rollout is gone through.
+        passes: Epochs over each rollout.
     """
 
     sampling: Sampling
@@ -71,7 +72,7 @@ class Part:
     Attributes:
         needs: The signals that it reads from ``rollouts.signals``, by name or as ``Signal`` objects.
         needs_progress: Whether it reads ``rollouts.progress``, so that the run must have a set length.
-        needs_media: What some training record must have for it to do anything: any medium, or a video.
+        needs_media: What some training record must have for it to act: any image or video, or a video.
         needs_column: Likewise, a column.
         needs_adapter: Whether it works only on the model families that have an adapter.
         traits: They add to those of its base classes.
@@ -88,11 +89,11 @@ class Part:
         """Raise a ``ConfigError`` if it cannot work with the module's other options. No weights are loaded yet."""
 
     def state_dict(self) -> dict[str, Any]:
-        """What it has learnt so far, as tensors and plain values. Checkpoints keep this."""
+        """Its state, as tensors and plain values, for checkpoints."""
         return {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Take that up again."""
+        """Restore that state."""
 
 
 def traits_of(part: object) -> set[Trait]:

@@ -1,4 +1,4 @@
-"""The one record that carries sampled answers from the sampler to the loss."""
+"""The one record that carries sampled completions from the sampler to the loss."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,14 +14,14 @@ from mmrl.utils.tally import Tally
 
 @dataclass
 class Sampling:
-    """How answers are drawn. Every later pass scores them under the same distribution.
+    """How completions are sampled. Every later pass scores them under the same distribution.
 
     Attributes:
-        group_size: Answers to each prompt.
-        temperature: Divides the logits. 0 takes the likeliest token, and scores at 1.
-        max_new_tokens: An answer is cut off at this length.
-        min_new_tokens: End tokens are banned until an answer is this long.
-        seed: Together with the record and the answer's number, this fixes every random choice.
+        group_size: Completions per prompt.
+        temperature: Divides the logits. 0 is greedy, and scores at 1.
+        max_new_tokens: A completion is truncated at this length.
+        min_new_tokens: EOS tokens are banned until a completion is this long.
+        seed: Together with the record and the completion's number, this fixes every random choice.
     """
 
     group_size: int = 1
@@ -37,32 +37,32 @@ def _unset() -> Tensor:
 
 @dataclass(kw_only=True)
 class Rollouts:
-    """Answers, one to a row and padded on the right, with all that is known of them so far.
+    """Completions, one to a row and padded on the right, with all that is known of them so far.
 
     Per-token values are float32, carry no gradient, and are 0 on padding.
 
     Attributes:
-        prompts: The prompts that were answered.
-        group: For each answer, the index of its prompt.
-        completion_ids: The sampled ids, the end token included.
+        prompts: The prompts.
+        group: For each completion, the index of its prompt.
+        completion_ids: The sampled ids, the EOS token included.
         completion_mask: True on sampled tokens.
         loss_mask: True on the tokens that the loss covers.
-        truncated: Whether the answer was cut off at the length limit.
-        texts: The decoded answers, without special tokens.
-        sampling: How the answers were drawn.
-        sampler_logp: Log-probability of each token, as the sampler gave it.
-        old_logp: The same under the policy before it learns from these answers.
+        truncated: Whether the completion was truncated at the length limit.
+        texts: The decoded completions, without special tokens.
+        sampling: How the completions were sampled.
+        sampler_logp: Log-prob of each token, as the sampler gave it.
+        old_logp: The same under the policy before it learns from these completions.
         rewards: Each reward by name, unweighted. NaN where it does not apply.
         reward: Their weighted sum. NaN where none applies.
         token_rewards: For each reward that scored spans or tokens, by its name, what each token got.
         accuracy: The score of the reward that judges the answer, or else ``reward``.
-        correct: Whether the answer counts as right, as in pass@k.
-        advantage: One advantage for each answer.
+        correct: Whether the completion counts as correct, as in pass@k.
+        advantage: One advantage for each completion.
         token_advantage: One for each token. It starts as ``advantage``, and each credit rule replaces it.
         signals: Per-token measures by name.
         step: How many updates the run has done.
         progress: The share of the run's updates that are done. 0 if the run has no set length.
-        first_update: Whether the policy is still the one that drew these answers.
+        first_update: Whether the policy is still the one that sampled these completions.
     """
 
     prompts: list[Prompt]
@@ -90,17 +90,17 @@ class Rollouts:
 
     def __post_init__(self) -> None:
         blank = torch.zeros_like(self.completion_mask, dtype=torch.float32)
-        per_answer = blank.new_zeros(len(self))
+        per_row = blank.new_zeros(len(self))
         self.texts = self.texts or [""] * len(self)
         for name, default in [
             ("loss_mask", self.completion_mask),
-            ("truncated", per_answer.bool()),
-            ("correct", per_answer.bool()),
+            ("truncated", per_row.bool()),
+            ("correct", per_row.bool()),
             ("sampler_logp", blank),
             ("old_logp", blank),
-            ("reward", per_answer),
-            ("accuracy", per_answer),
-            ("advantage", per_answer),
+            ("reward", per_row),
+            ("accuracy", per_row),
+            ("advantage", per_row),
         ]:
             if getattr(self, name).shape == (0,):
                 setattr(self, name, default.clone())
@@ -109,7 +109,7 @@ class Rollouts:
 
     @classmethod
     def empty(cls, sampling: Sampling, device: torch.device) -> "Rollouts":
-        """No answers, as a rank has when all its records were skipped."""
+        """No completions, as a rank has when all its records were skipped."""
         ids = torch.zeros(0, 1, dtype=torch.long, device=device)
         return cls(prompts=[], group=ids[:, 0], completion_ids=ids, completion_mask=ids.bool(), sampling=sampling)
 
@@ -118,12 +118,12 @@ class Rollouts:
 
     @property
     def lengths(self) -> Int[Tensor, "batch"]:
-        """How many tokens each answer has."""
+        """How many tokens each completion has."""
         return self.completion_mask.sum(dim=1)
 
     @property
     def has_media(self) -> Bool[Tensor, "batch"]:
-        """False for the answers to a text-only prompt."""
+        """False for the completions of a text-only prompt."""
         flags = [bool(prompt.vision_mask.any()) for prompt in self.prompts]
         return torch.tensor(flags, dtype=torch.bool, device=self.group.device)[self.group]
 
@@ -132,12 +132,12 @@ class Rollouts:
         self._tally.mean(f"train/{name}", values)
 
     def set_advantage(self, advantage: Float[Tensor, "batch"]) -> None:
-        """Set each answer's advantage, and give it to every one of its tokens."""
+        """Set each completion's advantage, and give it to every one of its tokens."""
         self.advantage = advantage
         self.token_advantage = advantage[:, None] * self.completion_mask
 
     def groups(self) -> dict[int, list[int]]:
-        """The rows that answer each prompt, by the prompt's index."""
+        """The rows of each prompt, by the prompt's index."""
         rows: dict[int, list[int]] = {}
         for row, prompt in enumerate(self.group.tolist()):
             rows.setdefault(prompt, []).append(row)
@@ -149,7 +149,7 @@ class Rollouts:
         return replace(self._map(lambda values: values[index]), texts=[self.texts[row] for row in rows])
 
     def to(self, device: torch.device | str) -> "Rollouts":
-        """The same answers on another device."""
+        """The same completions on another device."""
         return self._map(lambda values: values.to(device))
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> "Rollouts":
@@ -163,18 +163,18 @@ class Rollouts:
 
 
 def concatenate(parts: Sequence[Rollouts]) -> Rollouts:
-    """The answers of all the parts, with only the prompts that have any. The first part gives the settings."""
+    """The completions of all the parts, with only the prompts that have any. The first part gives the settings."""
     parts = [part for part in parts if len(part)] or parts[:1]
     width = max(part.completion_ids.shape[1] for part in parts)
 
     def stack(tensors: list[Tensor | None], missing: float = 0) -> Tensor:
         like = next(tensor for tensor in tensors if tensor is not None)
         shape = (width, *like.shape[2:]) if like.ndim > 1 else ()
-        blocks = [like.new_full((len(part), *shape), missing) for part in parts]
-        for block, tensor in zip(blocks, tensors, strict=True):
+        padded = [like.new_full((len(part), *shape), missing) for part in parts]
+        for rows, tensor in zip(padded, tensors, strict=True):
             if tensor is not None:
-                block[tuple(map(slice, tensor.shape))] = tensor
-        return torch.cat(blocks)
+                rows[tuple(map(slice, tensor.shape))] = tensor
+        return torch.cat(padded)
 
     changes: dict[str, Any] = {}
     for name, value in vars(parts[0]).items():
@@ -188,8 +188,8 @@ def concatenate(parts: Sequence[Rollouts]) -> Rollouts:
     prompts: list[Prompt] = []
     groups = []
     for part in parts:
-        answered, group = part.group.unique(return_inverse=True)
+        used, group = part.group.unique(return_inverse=True)
         groups.append(group + len(prompts))
-        prompts += [part.prompts[index] for index in answered.tolist()]
+        prompts += [part.prompts[index] for index in used.tolist()]
     changes |= {"prompts": prompts, "group": torch.cat(groups), "texts": [t for part in parts for t in part.texts]}
     return replace(parts[0], **changes)

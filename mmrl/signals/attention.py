@@ -13,7 +13,7 @@ from mmrl.signals.base import Models, Signal
 
 @dataclass
 class AttentionEntropy(Signal):
-    """The entropy of one layer's mean head over its n visible keys, vision tokens included, divided by log n.
+    """The entropy of one layer's head-averaged attention over its n keys, vision tokens included, divided by log n.
 
     Attributes:
         layer: Counted from 0. Default: the middle one.
@@ -27,10 +27,10 @@ class AttentionEntropy(Signal):
         depth = models.policy.adapter.config.get_text_config().num_hidden_layers
         layer = depth // 2 if self.layer is None else self.layer
         found = torch.zeros_like(rollouts.old_logp)
-        for prompt, answers in attentions(models.policy, rollouts, range(len(rollouts)), [layer]):
+        for prompt, completions in attentions(models.policy, rollouts, range(len(rollouts)), [layer]):
             first = spread(replace(prompt, queries=[query[-1:] for query in prompt.queries]))
-            for row, answer in answers.items():
-                found[row, : len(answer)] = torch.cat([first, spread(answer)[:-1]])
+            for row, completion in completions.items():
+                found[row, : len(completion)] = torch.cat([first, spread(completion)[:-1]])
         return found
 
 

@@ -1,4 +1,4 @@
-"""What every signal offers."""
+"""The interface of a signal."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -18,8 +18,8 @@ class Models:
     """What a signal may use.
 
     Attributes:
-        policy: The model that drew the answers. For a signal that sets ``needs_reference``, the model before training.
-        ranks: For sums over the answers of all ranks.
+        policy: The model that sampled the completions, or with ``needs_reference``, the reference model.
+        ranks: For sums over the completions of all ranks.
     """
 
     policy: Policy
@@ -29,13 +29,13 @@ class Models:
 class Signal(ABC):
     """A measure of each token. It is taken once for a rollout, before any update, and only if something needs it.
 
-    Each rank measures its own answers, which are whole groups and may be none. Under FSDP a decoder layer's
-    weights are whole only while it runs, and ranks must talk through ``models.ranks`` alone, or they may deadlock.
+    Each rank measures its own completions, which are whole groups and may be none. Under FSDP a decoder layer's
+    weights are whole only while it runs, and ranks must exchange through ``models.ranks`` alone, or they may deadlock.
 
     Attributes:
         name: Its key in ``Rollouts.signals``.
         needs: The signals that it reads, which are taken before it.
-        needs_reference: Whether it runs the model as it was before training.
+        needs_reference: Whether it runs the reference model.
         needs_adapter: Whether it works only on the model families that have an adapter.
     """
 
@@ -49,5 +49,5 @@ class Signal(ABC):
         """Measure every token, with 0 on padding."""
 
     def with_gradient(self, rollouts: Rollouts, models: Models) -> Float[Tensor, "batch token"]:
-        """Measure a micro-batch for a loss that lists it as ``live``, with the same forwards whatever it holds."""
+        """Measure a micro-batch for a loss that lists it as ``live``, always with the same forward passes."""
         raise ConfigError(f"The signal {self.name!r} has no gradient. List it in `needs`, and not in `live`.")

@@ -14,7 +14,7 @@ from mmrl.utils.errors import ConfigError, require, suggestion
 
 
 class PassSignal(Signal):
-    """A measure that any pass of the policy can take. The native sampler does, so this seldom has to run."""
+    """A measure that any forward pass can take. The native sampler does, so this seldom has to run."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -24,7 +24,7 @@ class PassSignal(Signal):
 
 
 class ReferenceLogp(Signal):
-    """Each token's log-probability under the model as it was before training."""
+    """Each token's log-prob under the reference model."""
 
     name = "ref_logp"
     needs_reference = True

@@ -13,7 +13,7 @@ from mmrl.signals.views import View
 
 
 class ViewLogp(Signal):
-    """``logp_<view>``: each token's log-probability under the view. Where that changes nothing, it is ``logp``."""
+    """``logp_<view>``: each token's log-prob under the view. Where that changes nothing, it is ``logp``."""
 
     needs = (LOGP,)
 

@@ -1,4 +1,4 @@
-"""How clearly each token's gradient tells the better answers from the worse, as DelTA measures it."""
+"""How clearly each token's gradient tells the better completions from the worse, as DelTA measures it."""
 
 from dataclasses import dataclass
 
@@ -57,7 +57,7 @@ class DiscriminantWeight(Signal):
             return None
 
         def margins(weights: Float[Tensor, "token"]) -> Float[Tensor, "token"]:
-            """The squared distance to the other side's centre, less that to the own side's."""
+            """The squared distance to the other side's centre, minus that to the own side's."""
             shares = sides * weights
             good, bad = ranks.sum(shares @ vectors) / ranks.sum(shares.sum(dim=1, keepdim=True))
             return advantage.sign() * (2 * vectors @ (good - bad) - (good + bad) @ (good - bad))

@@ -24,7 +24,7 @@ class AttentionFlow(Signal):
     """Each token's throughput, on the mean attention of the middle third of the layers. 0 without a final answer.
 
     Attributes:
-        answer_pattern: Finds the final answer. Default: the last box, or else the answer element.
+        answer_pattern: Finds the final answer. Default: the last ``boxed``, or else the ``<answer>`` element.
     """
 
     answer_pattern: str | None = None
@@ -36,10 +36,10 @@ class AttentionFlow(Signal):
         depth = policy.adapter.config.get_text_config().num_hidden_layers
         final = tokens_within([self.span(text) for text in rollouts.texts], rollouts, policy.adapter.tokenizer)
         rows = final.any(dim=1).nonzero()[:, 0].tolist()
-        for prompt, answers in attentions(policy, rollouts, rows, range(depth // 3, depth - depth // 3)):
-            sinks = [final[row, : len(answer)] for row, answer in answers.items()]
+        for prompt, completions in attentions(policy, rollouts, rows, range(depth // 3, depth - depth // 3)):
+            sinks = [final[row, : len(completion)] for row, completion in completions.items()]
             with in_float32(found.device):
-                for row, values in zip(answers, throughput(prompt, list(answers.values()), sinks), strict=True):
+                for row, values in zip(completions, throughput(prompt, list(completions.values()), sinks), strict=True):
                     found[row, : len(values)] = values
         return found
 
@@ -56,22 +56,22 @@ class AttentionFlow(Signal):
 
 
 def throughput(
-    prompt: Attention, answers: Sequence[Attention], sinks: Sequence[Bool[Tensor, "token"]]
+    prompt: Attention, completions: Sequence[Attention], sinks: Sequence[Bool[Tensor, "token"]]
 ) -> list[Float[Tensor, "token"]]:
-    """For each answer, the flow into each token plus the flow out of it. Its sinks absorb what reaches them.
+    """For each completion, the flow into each token plus the flow out of it. Its sinks absorb what reaches them.
 
     With ``W[i, k]`` the attention that k pays to an earlier i, the reach is ``y = sinks + W y``, and the flow f runs
     along ``W[i, k] y[k] / y[i]``. So ``f / y = feed / y + W' (f / y)``, where W' is the transpose. Both systems are
-    triangular, and are solved a block of rows at a time: no whole map exists, and the prompt's serves all answers.
+    triangular, and are solved a block of rows at a time: no whole map exists, and the prompt's serves all completions.
     """
     size = len(prompt)
     passing = [torch.cat([sink.new_ones(size), ~sink]) for sink in sinks]
-    reach = [_backwards(each, (~on).float()[:, None], on) for each, on in zip(answers, passing, strict=True)]
+    reach = [_backwards(each, (~on).float()[:, None], on) for each, on in zip(completions, passing, strict=True)]
     of_prompt = _backwards(prompt, torch.cat([y[:size] for y in reach], dim=1), passing[0])
     fed = _forwards(prompt, (1 / (size * of_prompt)).where(of_prompt > _LEAST_REACH, 0), passing[0])
     found = []
-    for answer, y, start, on in zip(answers, reach, fed.split(1, dim=1), passing, strict=True):
-        flow = y * _forwards(answer, torch.cat([start, start.new_zeros(len(answer), 1)]), on)
+    for completion, y, start, on in zip(completions, reach, fed.split(1, dim=1), passing, strict=True):
+        flow = y * _forwards(completion, torch.cat([start, start.new_zeros(len(completion), 1)]), on)
         found.append((flow[:, 0] * (1 + on))[size:])
     return found
 

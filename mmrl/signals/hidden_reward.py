@@ -1,4 +1,4 @@
-"""How a step on each token would move the likelihood of its group's right answers."""
+"""How a step on each token would move the likelihood of its group's correct completions."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -15,7 +15,7 @@ from mmrl.signals.base import Models, Signal
 
 
 class HiddenReward(Signal):
-    """THR's score, which is 0 in a group without a right answer. Errors cover only the ids that the group sampled."""
+    """THR's score, 0 in a group without a correct completion. Errors cover only the ids that the group sampled."""
 
     name = "hidden_reward"
 
@@ -43,10 +43,10 @@ class HiddenReward(Signal):
 def influence(
     errors: Sequence[Float[Tensor, "token id"]], hidden: Sequence[Float[Tensor, "token dim"]], correct: Sequence[bool]
 ) -> list[Float[Tensor, "token"]]:
-    """``g' M h`` for each token, negated in a wrong answer. M sums the mean of ``g h'`` over each right answer."""
-    answers = list(zip(errors, hidden, correct, strict=True))
-    pull = sum(g.T @ h.float() / len(g) for g, h, right in answers if right)
-    return [(g @ pull * h).sum(dim=1) * (1 if right else -1) for g, h, right in answers]
+    """``g' M h`` for each token, negated in a wrong completion. M sums each correct one's mean of ``g h'``."""
+    completions = list(zip(errors, hidden, correct, strict=True))
+    pull = sum(g.T @ h.float() / len(g) for g, h, is_correct in completions if is_correct)
+    return [(g @ pull * h).sum(dim=1) * (1 if is_correct else -1) for g, h, is_correct in completions]
 
 
 def _errors(
@@ -57,6 +57,6 @@ def _errors(
     ids: Int[Tensor, "token"],
     may_end: Bool[Tensor, "token"],
 ) -> Float[Tensor, "token id"]:
-    """The one-hot of each token, less the probabilities that it was drawn from."""
+    """The one-hot of each token, minus the distribution that it was sampled from."""
     logp = policy.distribution(states, may_end, temperature)
     return (ids[:, None] == sampled).float() - logp[:, sampled].exp()

@@ -1,4 +1,4 @@
-"""How many directions an answer's hidden states span, and how that number grows along the answer."""
+"""How many directions a completion's hidden states span, and how that number grows along the completion."""
 
 from dataclasses import dataclass
 
@@ -11,13 +11,13 @@ from mmrl.records.rollouts import Rollouts
 from mmrl.signals.base import Models, Signal
 
 RANK_SIGNALS = "effective_rank", "rank_velocity", "rank_acceleration"
-# Growth is followed over an answer's last WINDOW tokens, at every STRIDE-th.
+# Growth is followed over a completion's last WINDOW tokens, at every STRIDE-th.
 WINDOW, STRIDE = 512, 40
 
 
 @dataclass
 class RankMeasure(Signal):
-    """One of ``RANK_SIGNALS``, from the last layer, and the same on all of an answer's tokens. One pass takes all."""
+    """One of ``RANK_SIGNALS``, from the last layer, the same on all of a completion's tokens. They share a pass."""
 
     name: str
 

@@ -1,4 +1,4 @@
-"""The same answer, scored after a prompt that lacks its rubric."""
+"""The same completion, scored after a prompt that lacks its rubric."""
 
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -20,7 +20,7 @@ from mmrl.utils.errors import RecordError
 
 @dataclass
 class RubricFreeLogp(Signal):
-    """Each token's log-probability once the text of a column is cut from the prompt. Without any, it is ``logp``."""
+    """Each token's log-prob once the text of a column is cut from the prompt. Without any, it is ``logp``."""
 
     column: str
 
@@ -34,7 +34,7 @@ class RubricFreeLogp(Signal):
 
 @dataclass
 class WithoutRubric(View):
-    """Cuts the rubric out, and encodes the text around it afresh. Media stay, so the tower does not run again."""
+    """Cuts the rubric out, and tokenises the text around it again. The vision encoder's output is reused."""
 
     column: str
     tokenizer: Any

@@ -38,7 +38,7 @@ def _whole_words(phrase: str) -> str:
 def tokens_within(
     spans: Sequence[Sequence[tuple[int, int]]], rollouts: Rollouts, tokenizer: Any
 ) -> Bool[Tensor, "batch token"]:
-    """The tokens that overlap any of their answer's spans, which are offsets in its text."""
+    """The tokens that overlap any of their completion's spans, which are offsets in its text."""
     marked = torch.zeros_like(rollouts.completion_mask, device="cpu")
     for row, (own, length) in enumerate(zip(spans, rollouts.lengths.tolist(), strict=True)):
         if own and length:
@@ -56,8 +56,8 @@ class AfterReasoning(Signal):
 
     def __call__(self, rollouts: Rollouts, models: Models) -> Float[Tensor, "batch token"]:
         found = torch.zeros(rollouts.completion_mask.shape, dtype=torch.float32)
-        answers = zip(rollouts.texts, rollouts.completion_ids.tolist(), rollouts.lengths.tolist(), strict=True)
-        for row, (text, ids, length) in enumerate(answers):
+        completions = zip(rollouts.texts, rollouts.completion_ids.tolist(), rollouts.lengths.tolist(), strict=True)
+        for row, (text, ids, length) in enumerate(completions):
             reasoning, closed, _ = text.rpartition("</think>")
             start = len(reasoning + closed) if closed else text.rfind("<answer>")
             if 0 <= start < len(text):

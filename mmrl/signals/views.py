@@ -1,4 +1,4 @@
-"""Views: the same prompt with something changed, under which the same answer can be scored again."""
+"""Views: the same prompt with something changed, under which a completion can be scored again."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ class View(ABC):
 
     Attributes:
         name: Its signals are named ``logp_<name>`` and ``kl_<name>``.
-        per_answer: Whether each answer gets a change of its own. Answers then cannot share their prompt's work.
+        per_answer: Whether each completion gets its own change, so that they cannot share one prefill.
         alters_media: Whether it needs the model's family to have an adapter.
     """
 
@@ -26,20 +26,20 @@ class View(ABC):
 
     @abstractmethod
     def __call__(self, prompt: Prompt, stream: torch.Generator) -> Prompt:
-        """The changed prompt, or the very same object if there is nothing to change. Draw from this stream alone."""
+        """The changed prompt, or the same object if there is nothing to change. Use no other RNG than ``stream``."""
 
     def prompt_of(self, prompt: Prompt, seed: int, answer: str = "") -> Prompt:
         """The change for one step, which does not depend on what else is in the batch."""
         return self(prompt, generator(seed, self.name, prompt.seed, answer))
 
     def apply(self, rollouts: Rollouts) -> Rollouts:
-        """The same answers, to changed prompts."""
+        """The same completions, after changed prompts."""
         seed, lengths = rollouts.sampling.seed, rollouts.lengths.tolist()
         prompts, group = [], rollouts.group.tolist()
         for index, rows in rollouts.groups().items():
             for sharing in [[row] for row in rows] if self.per_answer else [rows]:
-                answer = rollouts.completion_ids[sharing[0], : lengths[sharing[0]]].tolist() if self.per_answer else ""
-                prompts.append(self.prompt_of(rollouts.prompts[index], seed, str(answer)))
+                ids = rollouts.completion_ids[sharing[0], : lengths[sharing[0]]].tolist() if self.per_answer else ""
+                prompts.append(self.prompt_of(rollouts.prompts[index], seed, str(ids)))
                 for row in sharing:
                     group[row] = len(prompts) - 1
         return replace(rollouts, prompts=prompts, group=rollouts.group.new_tensor(group))
@@ -49,7 +49,7 @@ class View(ABC):
 class HiddenVision(View):
     """No token may attend to a vision token.
 
-    They are left out, while every other token keeps its position. That gives what masking them gives, for less work.
+    They are left out, and the other tokens keep their position ids. That equals masking them, for less work.
     """
 
     name = "hidden"
@@ -70,7 +70,7 @@ class BlackenedPatches(View):
     Attributes:
         probability: The chance for each square.
         side: A square's side, in pixels.
-        per_answer: A fresh pattern for each answer, in place of one for each prompt.
+        per_answer: A fresh pattern per completion, instead of one per prompt.
     """
 
     probability: float = 0.5
@@ -99,7 +99,7 @@ class BlackenedPatches(View):
 
 @dataclass
 class ShuffledFrames(View):
-    """Each clip's frames come in another order, never their own. The times stay where they were."""
+    """Each video's frames come in another order, never their own. The timestamps stay where they were."""
 
     name = "shuffled"
 
@@ -109,9 +109,9 @@ class ShuffledFrames(View):
         return replace(prompt, media=[_shuffle(each, stream) if each.has_order else each for each in prompt.media])
 
 
-def _shuffle(clip: Medium, stream: torch.Generator) -> Medium:
+def _shuffle(video: Medium, stream: torch.Generator) -> Medium:
     while True:
-        order = torch.randperm(len(clip.times), generator=stream).tolist()
-        order += order[-1:] * (len(clip.pixels) - len(order))
-        if (digests := tuple(clip.digests[frame] for frame in order)) != clip.digests:
-            return Medium(clip.pixels[order], digests, clip.times, transient=True)
+        order = torch.randperm(len(video.times), generator=stream).tolist()
+        order += order[-1:] * (len(video.pixels) - len(order))
+        if (digests := tuple(video.digests[frame] for frame in order)) != video.digests:
+            return Medium(video.pixels[order], digests, video.times, transient=True)

@@ -1,4 +1,4 @@
-"""What every source offers, and how it asks the sampler for completions."""
+"""The interface of a source, and how it asks the sampler for completions."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""Fits what a checkpoint holds to the config, which may have changed since."""
+"""Adapts a checkpoint's optimiser, schedule and parts to the config, which may have changed since."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any

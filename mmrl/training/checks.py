@@ -1,4 +1,4 @@
-"""Refuses at start-up what could not work, or could have no effect."""
+"""Start-up checks for options that cannot work, or would have no effect."""
 
 import math
 import random

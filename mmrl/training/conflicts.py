@@ -71,7 +71,7 @@ def _conditions(loop: TrainingLoop) -> list[tuple[Trait, bool, str]]:
         (
             "reads_correct",
             bool(loop.rewards.judges),
-            "must know which answers are right, and no reward judges that. Add one to --model.rewards, such as "
+            "must know which completions are correct, and no reward judges that. Add one to --model.rewards, such as "
             "ExactAnswer, or name one in --model.pass_reward.",
         ),
         (

@@ -18,7 +18,7 @@ class GroupPool:
         self.rounds: list[Rollouts] = []
 
     def candidates(self, own: Rollouts) -> Rollouts:
-        """The answers that are worth measuring. The last round keeps its ties, in case there is nothing else."""
+        """The completions that are worth measuring. The last round keeps its ties, in case there is nothing else."""
         return own if len(self.rounds) + 1 == self.max_rounds else _untied(own)
 
     def add(self, candidates: Rollouts, wanted: int) -> Rollouts | None:

@@ -1,4 +1,4 @@
-"""The gradient of one update, the same however its answers are spread over ranks and micro-batches."""
+"""The gradient of one update, the same however its completions are spread over ranks and micro-batches."""
 
 from dataclasses import replace
 
@@ -38,7 +38,7 @@ class Gradient:
         """
         loop, ranks = self.loop, self.loop.ranks
         weights, wanted = self.loss.aggregation(update), self.loss.active(update)
-        wanted[0] |= ~wanted.any()  # even if no answer adds to the gradient, one still shows the gap to the sampler
+        wanted[0] |= ~wanted.any()  # even if no completion adds to the gradient, one still shows the gap to the sampler
         share, batches = own_share(update, wanted, loop.policy, ranks)
         totals: dict[str, Float[Tensor, ""]] = {}
         for number, rows in enumerate(batches):
@@ -58,7 +58,7 @@ class Gradient:
         return [row for rows in batches for row in rows]
 
     def _score(self, micro: Rollouts) -> Float[Tensor, "batch token"]:
-        """The current log-probabilities. The micro-batch gets the live signals."""
+        """The current log-probs. The micro-batch gets the live signals."""
         policy, mask = self.loop.policy, micro.completion_mask
         unlogged = [ENTROPY] if micro.first_update and ENTROPY not in micro.signals else []
         scores = policy.score(micro, [name for name in PASS_SIGNALS if name in (*self.live, *unlogged)])
@@ -73,7 +73,7 @@ class Gradient:
         return scores.logp
 
     def _filler(self, update: Rollouts) -> Rollouts:
-        """One token after a short prompt, for a rank that must keep step with the others."""
+        """One token after a short prompt, for a rank that must run in lockstep with the others."""
         sample = Sample([{"role": "user", "content": [{"type": "text", "text": "."}]}])
         filler = update.select([int(update.lengths.argmax())])
         filler.completion_mask[:, 1:] = filler.loss_mask[:, 1:] = False

@@ -22,7 +22,7 @@ class TokenCallback(Callback):
 
     Attributes:
         needs: The signals that it reads from ``rollouts.signals``.
-        live: The signals that ``loss_term`` gets afresh from the current policy, with their gradient.
+        live: The signals that are recomputed for ``loss_term`` under the current policy, with their gradient.
         needs_progress: Whether it reads ``rollouts.progress``, so that the run must have a set length.
         traits: What it does, in the terms by which conflicts are found.
     """
@@ -35,8 +35,8 @@ class TokenCallback(Callback):
     def on_after_credit(self, trainer: Trainer, pl_module: Any, rollouts: Rollouts) -> None:
         """Before each update, after the credit rules: read it, or set ``token_advantage``, ``loss_mask`` or signals.
 
-        Every rank gets the answers of all ranks, so statistics and state need no reducing. A rollout may feed several
-        updates: ``rollouts.first_update`` marks the first, and ``pl_module.rollouts`` holds the answers of them all.
+        Every rank gets all ranks' completions, so statistics and state need no all-reduce. A rollout may feed several
+        updates: ``rollouts.first_update`` marks the first, and ``pl_module.rollouts`` holds the whole rollout.
         """
 
     def loss_term(
@@ -44,7 +44,7 @@ class TokenCallback(Callback):
     ) -> Float[Tensor, "batch token"] | None:
         """For each micro-batch: a loss for each token, which is averaged as the policy loss is, and added to it.
 
-        ``logp`` is the current policy's, with its gradient. Ranks call this for different answers, so keep no state.
+        ``logp`` is the current policy's, with its gradient. Ranks see different completions, so keep no state.
         """
         return None
 
@@ -57,7 +57,7 @@ def having(hook: str, callbacks: Sequence[Any]) -> list[Any]:
 
 
 def per_token(values: Any, rollouts: Rollouts, source: str) -> Tensor:
-    """Refuse what a user's code gave unless it has one value for each token. Another shape might broadcast unseen."""
+    """Raise unless a user's code gave one value per token. Another shape might broadcast silently."""
     shape = rollouts.completion_mask.shape
     if not isinstance(values, Tensor) or values.shape != shape:
         found = f"shape {list(values.shape)}" if isinstance(values, Tensor) else type(values).__name__

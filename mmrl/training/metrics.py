@@ -1,4 +1,4 @@
-"""What is logged about answers."""
+"""What is logged about completions."""
 
 import math
 
@@ -9,7 +9,7 @@ from mmrl.utils.tally import Tally
 
 
 def tally_completions(tally: Tally, stage: str, rollouts: Rollouts, rewards: RewardSet) -> None:
-    """Add the rewards, lengths and entropy of some answers."""
+    """Add the rewards, lengths and entropy of some completions."""
     tally.mean(f"{stage}/reward", rollouts.reward)
     for name, scores in rollouts.rewards.items():
         tally.mean(f"{stage}/reward/{name}", scores)
@@ -27,16 +27,16 @@ def tally_ties(tally: Tally, rollouts: Rollouts) -> None:
     tally.mean("train/tied_groups", tied(rollouts.reward, rollouts.group)[firsts])
 
 
-def pass_at_k(answers: int, right: int, k: int) -> float:
-    """The chance that at least one of k answers, drawn without replacement, is right. This has no bias."""
-    return 1 - math.comb(answers - right, k) / math.comb(answers, k)
+def pass_at_k(total: int, correct: int, k: int) -> float:
+    """The unbiased estimate of the chance that at least one of k completions is correct."""
+    return 1 - math.comb(total - correct, k) / math.comb(total, k)
 
 
 def tally_passes(tally: Tally, stage: str, rollouts: Rollouts, rewards: RewardSet) -> None:
     """Add pass@k for each power of two below the group size, and for the group size."""
     size = rollouts.sampling.group_size
-    judged, right = (flags.tolist() for flags in rewards.passed(rollouts))
+    judged, correct = (flags.tolist() for flags in rewards.passed(rollouts))
     for rows in rollouts.groups().values():
         if any(judged[row] for row in rows):
             for k in sorted({size, *(2**power for power in range(size.bit_length()))}):
-                tally.mean(f"{stage}/pass@{k}", pass_at_k(len(rows), sum(right[row] for row in rows), k))
+                tally.mean(f"{stage}/pass@{k}", pass_at_k(len(rows), sum(correct[row] for row in rows), k))

@@ -1,4 +1,4 @@
-"""Which answers of a rollout this rank runs. They need not be those that it drew."""
+"""Which completions of a rollout this rank runs. They need not be those that it sampled."""
 
 from dataclasses import replace
 
@@ -37,7 +37,7 @@ def own_share(
 def measure_share(
     logp: Float[Tensor, "batch token"], rollouts: Rollouts, wanted: Bool[Tensor, "batch"], model: Policy, ranks: Ranks
 ) -> list[int]:
-    """Write the model's log-probabilities into ``logp``, for this rank's share of the wanted rows. Returns those."""
+    """Write the model's log-probs into ``logp``, for this rank's share of the wanted rows. Returns those."""
     share, batches = own_share(rollouts, wanted, model, ranks)
     with ranks.together():
         for rows in filter(None, batches):

@@ -1,4 +1,4 @@
-"""The last stages of a step: a rollout is cut into updates, and each gets its token credit and an optimiser step."""
+"""The last stages of a step: a rollout is split into updates, and each gets its token credit and an optimiser step."""
 
 import math
 from collections.abc import Iterator

@@ -82,21 +82,21 @@ def test_the_guard_saves_and_stops_and_the_run_can_go_on(tiny, tmp_path, saver):
         ({"rewards": [Constant(0)]}, [EntropyMinimisation()], None),
     ],
 )
-def test_ties_bring_one_warning_if_they_waste_the_answers(tiny, options, callbacks, remedy):
+def test_ties_bring_one_warning_if_they_waste_the_completions(tiny, options, callbacks, remedy):
     module = make_module(GRPO, tiny(), max_new_tokens=2, **options)
     found = warned(lambda: fit(module, 2, callbacks=[RolloutMonitor(window=1), *callbacks]), "100% of groups")
     assert [remedy in message for message in found] == [True] * bool(remedy)
 
 
 @pytest.mark.parametrize(("shortest", "count"), [(1, 1), (2, 0)])
-def test_a_short_run_is_judged_for_cut_off_answers_unless_their_length_is_fixed(tiny, shortest, count):
+def test_a_short_run_is_judged_for_truncated_completions_unless_their_length_is_fixed(tiny, shortest, count):
     module = make_module(GRPO, tiny(), min_new_tokens=shortest, max_new_tokens=2)
     assert len(warned(lambda: fit(module, callbacks=[RolloutMonitor()]), "Raise --model.max_new_tokens")) == count
 
 
 def test_the_command_has_the_monitor_on_and_a_resumed_run_does_not_repeat_it(project, mmrl):
     words = ["fit", "--config", "run.yaml", "--data.val", "null"]
-    assert len(warned(lambda: mmrl(*words), "are cut off at 4 tokens")) == 1
+    assert len(warned(lambda: mmrl(*words), "are truncated at 4 tokens")) == 1
     words += ["--trainer.max_steps", 3, "--ckpt_path", "runs/version_0/checkpoints/last.ckpt"]
-    assert warned(lambda: mmrl(*words), "are cut off") == []
+    assert warned(lambda: mmrl(*words), "are truncated") == []
     assert list(project.glob("runs/*/checkpoints/last.ckpt")) != [project / "runs/version_0/checkpoints/last.ckpt"]

@@ -1,6 +1,6 @@
 """What must hold for every method. A new class in mmrl.credit or mmrl.objectives is found, and tested here, by itself.
 
-It needs a row in docs/methods.md. If its defaults cannot act on answers of a few tokens, it needs one in SMALL too.
+It needs a row in docs/methods.md. If its defaults cannot act on completions of a few tokens, it needs one in SMALL too.
 """
 
 import inspect
@@ -62,7 +62,7 @@ def model(tiny, tmp_path_factory):
 
 
 class Bench:
-    """Answers of a real model, with real signals, and the gradient that any parts give to their log-probabilities."""
+    """Completions of a real model, with real signals, and the gradient that any parts give to their log-probs."""
 
     def __init__(self, model, device="cpu"):
         self.policy = make_policy(model).to(device)
@@ -125,7 +125,7 @@ class Bench:
         weights = aggregation(update)
         logp = (update.old_logp + wobble(mask, 0.6, 2.1)).where(mask, -3.0 * (layout == "padded")).requires_grad_()
         batches = [[0], [5, 1, 7], [6], [2, 3, 4, 8, 9, 10, 11]] if layout == "split" else [list(range(12))]
-        if layout == "split":  # the loop also leaves out the answers that are said to add nothing
+        if layout == "split":  # the loop also leaves out the completions that are said to add nothing
             active = loss.active(update)
             batches = [kept for rows in batches if (kept := [row for row in rows if active[row]])] or [[0]]
         total = sum(loss(logp[rows], update.select(rows), weights[rows])["loss"] for rows in batches)

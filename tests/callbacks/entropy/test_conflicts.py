@@ -37,7 +37,7 @@ from tests.helpers import fit, make_module
         (GRPO, {}, [ClipCov(), ClipCov()], "twice"),
     ],
 )
-def test_a_combination_is_refused_before_the_weights_load(tiny, method, options, callbacks, message):
+def test_a_combination_is_rejected_before_the_weights_load(tiny, method, options, callbacks, message):
     module = make_module(method, tiny(), **options)
     with pytest.raises(ConfigError, match=message):
         fit(module, callbacks=callbacks)
@@ -49,7 +49,7 @@ def test_a_schedule_needs_a_run_of_known_length(tiny):
         fit(make_module(GRPO, tiny()), -1, callbacks=[STARE([1, 0.5])], max_epochs=-1)
 
 
-def test_the_command_refuses_a_controller_that_is_listed_twice(project, mmrl):
+def test_the_command_rejects_a_controller_that_is_listed_twice(project, mmrl):
     status, printed = mmrl("fit", "--config", "run.yaml", "--trainer.callbacks+=STARE", "--trainer.callbacks+=STARE")
     assert status == 1
     assert "STARE is in --trainer.callbacks twice" in printed

@@ -24,7 +24,7 @@ def test_clip_cov_golden():
         dropped = callback._choose(logp, update.loss_mask & ~clipped, update)
         assert_golden(covariance(logp, update), outputs["covariance"])
         assert torch.equal(dropped, outputs["dropped"].bool())
-        # The hook, given the authors' log-probabilities. It also takes clipped tokens, which have no gradient.
+        # The hook, given the authors' log-probs. It also takes clipped tokens, which have no gradient.
         hooked = golden_rollouts(inputs, old="logp")
         callback.on_after_credit(None, None, hooked)
         update.token_advantage = advantage.where(clipped, hooked.token_advantage)
@@ -46,7 +46,7 @@ def test_kl_cov_golden():
 
 def test_clip_cov_draws_its_quota_among_the_candidates_by_seed_and_step():
     def dropped(step):
-        # Centred, the log-probabilities are 2, 2, 2, 6 and their negatives, and so the covariances are 2, 2, 2, 6.
+        # Centred, the log-probs are 2, 2, 2, 6 and their negatives, and so the covariances are 2, 2, 2, 6.
         logp = torch.tensor([[2.0, 2, 2, 6], [-2, -2, -2, -6]]) - 7
         update = bare_rollouts(torch.ones(2, 4), advantage=torch.tensor([1.0, -1]), old_logp=logp, step=step)
         ClipCov(fraction=0.3).on_after_credit(None, None, update)
@@ -59,7 +59,7 @@ def test_clip_cov_draws_its_quota_among_the_candidates_by_seed_and_step():
     assert torch.equal(dropped(3), draws[3])
 
 
-def test_the_mask_pools_the_answers_and_divides_by_the_tokens_that_it_keeps():
+def test_the_mask_pools_the_completions_and_divides_by_the_tokens_that_it_keeps():
     entropy = torch.tensor([[3.0, 1, 2], [0.5, 0.1, 9], [4, 2, 0.2]])
     update = bare_rollouts(
         [[1, 1, 1], [1, 1, 0], [1, 1, 1]], advantage=torch.tensor([3.0, -1, 0]), signals={"entropy": entropy}
@@ -99,7 +99,7 @@ def test_micro_batches_do_not_change_what_is_chosen(tiny):
 
 
 @pytest.mark.parametrize("aggregation", [TokenMean(), SequenceMean(), ConstantMean(20)])
-def test_minimisation_descends_the_mean_of_the_answers_summed_entropies(tiny, aggregation):
+def test_minimisation_descends_the_mean_of_the_completions_summed_entropies(tiny, aggregation):
     module = make_module(GRPO, tiny(), aggregation=aggregation)
     seen = fit(module, callbacks=[EntropyMinimisation()])
     rollouts = seen.rollouts[0]

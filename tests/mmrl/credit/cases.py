@@ -38,7 +38,7 @@ def case(lengths=None, *, advantage=None, reward=None, group=None, ids=None, tru
 
 
 def random_case(seed=0, **more):
-    """Three groups with answers of every kind: long, one token, empty, right, wrong, tied and unscored."""
+    """Three groups with completions of every kind: long, one token, empty, right, wrong, tied and unscored."""
     stream = torch.Generator().manual_seed(seed)
     lengths = [9, 1, 14, 0, 6, 6, 11, 3, 8, 5]
 

@@ -1,4 +1,4 @@
-"""What a rule cannot work with is refused before any weights load."""
+"""What a rule cannot work with is rejected before any weights load."""
 
 import pytest
 
@@ -15,7 +15,7 @@ COMBINATIONS = [
     (credit.FlowTracerCredit(), {"kind": "llava"}, "reads attention, which mmrl cannot do for llava"),
     (credit.CoRTCredit(), {"kind": "llava"}, "cuts text out of a prepared prompt"),
     (credit.CoRTCredit(), {}, "'rubric' column, and the training records have none"),
-    (credit.THRCredit(), {"rewards": ["Format"]}, "which answers are right"),
+    (credit.THRCredit(), {"rewards": ["Format"]}, "which completions are correct"),
     (credit.VERLCredit(), {"max_new_tokens": 2}, "over 2 tokens"),
     ([credit.HICRACredit(), credit.HICRACredit(phrases=["wait"])], {}, "with different settings"),
     (credit.GTPOCredit(), {"cls": PEPO}, "PEPOCredit before it would have no effect"),

@@ -1,4 +1,4 @@
-"""The rules that read entropy and log-probabilities, without a model."""
+"""The rules that read entropy and log-probs, without a model."""
 
 import math
 
@@ -38,7 +38,7 @@ def test_rl_zvp_teaches_tied_groups_alone():
     assert_credit(RLZVPCredit()(rollouts), [[-0.2, 0], [0], [0.1, 0.3], [0.2], [HALF], [-HALF]])
 
 
-def test_rl_zvp_is_not_misled_by_a_format_reward_or_by_answers_without_any():
+def test_rl_zvp_is_not_misled_by_a_format_reward_or_by_completions_without_any():
     rollouts = case(entropy=[[1, 3]] * 4, reward=[0.1, 0.1, math.nan, math.nan], group=[0, 0, 1, 1])
     rollouts.accuracy = rollouts.reward - 0.1
     assert_credit(RLZVPCredit()(rollouts), [[-0.2, 0], [-0.2, 0], [0, 0], [0, 0]])
@@ -98,7 +98,7 @@ def test_aem_weights_fall_as_entropy_rises():
 
 
 @pytest.mark.parametrize(("form", "expected"), [("token", [0, 3, -3]), ("sequence", [3, -1.5, -1.5])])
-def test_em_rl_compares_certainty_with_the_other_answers_and_ignores_rewards(form, expected):
+def test_em_rl_compares_certainty_with_the_other_completions_and_ignores_rewards(form, expected):
     signals = {"entropy": [[1, 2], [1], [5], [], [4]], "logp": [[-0.5, -0.5], [-4], [-4], [], [-1]]}
     rollouts = case(reward=[0, 0, 1, 1, 1], group=[0, 0, 0, 0, 1], **signals)
     assert_credit(EMRLCredit(form)(rollouts), [expected[:1] * 2, expected[1:2], expected[2:], [], [0]])
@@ -110,12 +110,12 @@ def z_scores(rows):
 
 
 def test_gtpo_shares_the_bonus_by_position_and_side():
-    # At position 0 the right answers have x = 1, 3 and the wrong ones x = 1, 1/4. At position 1 each stands alone.
+    # At position 0 the correct completions have x = 1, 3 and the wrong ones x = 1, 1/4. At position 1 each is alone.
     rollouts = case(entropy=[[1, 5], [3], [1, 0], [4]], reward=[1, 1, 0, 0])
     assert_credit(GTPOCredit()(rollouts), z_scores([[1.05, 1.1], [1.15], [-1.16, -1.1], [-1.04]]))
 
 
-def test_grpo_s_shapes_whole_answers():
+def test_grpo_s_shapes_whole_completions():
     rollouts = case(entropy=[[0.5, 1.5], [3], [1], [4]], reward=[1, 1, 0, 0])
     first, *rest = z_scores([[1.05], [1.15], [-1.16], [-1.04]])
     assert_credit(GRPOSCredit()(rollouts), [first * 2, *rest])
@@ -127,17 +127,17 @@ def test_grpo_s_is_grpo_at_constant_entropy():
 
 
 @pytest.mark.parametrize("rule", [GTPOCredit(), GRPOSCredit()])
-def test_a_one_sided_group_and_an_unscored_answer_get_nothing(rule):
+def test_a_one_sided_group_and_an_unscored_completion_get_nothing(rule):
     assert rule(random_case()).any(dim=1).tolist() == [1, 1, 1, 0, 0, 0, 0, 1, 0, 1]
 
 
-def test_the_least_perplexed_answer_has_the_largest_factor_and_none_is_negative():
+def test_the_least_perplexed_completion_has_the_largest_factor_and_none_is_negative():
     rollouts = case(logp=[[-0.5, -1.5], [-2], [-3]], advantage=[1, -1, 2])
     assert_credit(PerplexityCredit()(rollouts), [[1.01] * 2, [-1], [1.98]])
     assert_credit(PerplexityCredit(3.0)(rollouts), [[4, 4], [-1], [0]])
 
 
-def test_the_advantages_size_rises_along_an_answer():
+def test_the_advantages_size_rises_along_a_completion():
     low, high = 0.1 * sigmoid(-7.5), 0.1 * sigmoid(7.5)
     found = PositionCredit()(case([3, 1, 2], advantage=[-1, 1, 0]))
     assert_credit(found, [[-1 - low, -1.05, -1 - high], [1 + high], [0, 0]])

@@ -49,7 +49,7 @@ def test_golden_similarity():
         assert_golden(meter.result(), given["visual_similarity"][mask])
 
 
-def test_a_hand_worked_answer():
+def test_a_hand_worked_completion():
     # The scaled sums are 0 and 2, so the gates are 1 -+ 0.5 tanh(1), and only the second similarity is not 0.
     signals = {"visual_similarity": torch.tensor([[0.0, 0.6]]), "entropy": torch.tensor([[1.0, 3.0]])}
     rollouts = bare_rollouts([[1, 1]], advantage=torch.tensor([-2.0]), signals=signals, progress=0.25)
@@ -59,7 +59,7 @@ def test_a_hand_worked_answer():
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_it_moves_credit_within_an_answer_and_leaves_text_only_and_empty_answers_alone(seed):
+def test_it_moves_credit_within_a_completion_and_leaves_text_only_and_empty_completions_alone(seed):
     torch.manual_seed(seed)
     mask = torch.arange(7) < torch.tensor([[7], [4], [1], [0], [5]])
     signals = {"visual_similarity": torch.randn(5, 7), "entropy": torch.rand(5, 7)}

@@ -77,7 +77,7 @@ def test_pgpo_by_hand():
 
 
 def test_vppo_by_hand():
-    # The means are 1 and 3, so the scales are 0.8 and 1.2. The third answer is to text, and enters no statistic.
+    # The means are 1 and 3, so the scales are 0.8 and 1.2. The third completion is to text, and enters no statistic.
     fields = {"prompts": [bare_prompt(), bare_prompt(False)], "group": torch.tensor([0, 0, 1])}
     rollouts = with_kl("kl_blackened", [[1.0, 1, 1], [2, 4, -1], [9, 0, 0]], **fields)
     expected = torch.tensor([[0.8, 0.8, 0], [0, 1.2, 0], [1, 1, 1]])
@@ -88,7 +88,7 @@ def test_vppo_keeps_exactly_three_of_ten():
     assert VPPOCredit(0.3, exact_kl=True).kept(with_kl("kl_blackened", [[1.0] * 10])).sum() == 3
 
 
-def test_video_ktr_pools_within_a_prompt_and_counts_an_answer_without_key_tokens():
+def test_video_ktr_pools_within_a_prompt_and_counts_a_completion_without_key_tokens():
     fields = {"prompts": [bare_prompt(), bare_prompt(), bare_prompt(False)], "group": torch.tensor([0, 0, 1, 2])}
     rollouts = with_kl("entropy", [[1.0, 2], [3, 4], [0.1, 0.2], [1, 2]], **fields)
     module = VideoKTR("unused", entropy_ratio=0.5, visual_ratio=0, temporal_ratio=0)

@@ -33,7 +33,7 @@ def test_delta_scales_by_its_weights():
 
 
 @pytest.mark.parametrize("lean", [0.1, -0.1])
-def test_thr_keeps_the_tokens_above_the_least_mean_of_a_right_answer(lean):
+def test_thr_keeps_the_tokens_above_the_least_mean_of_a_correct_completion(lean):
     scores = [[5, -1, 2], [4, 4], [-3, 1.5], [0, 0], [-2, 0, 0.5], [0.1]]  # the thresholds are 2, none and 0
     rollouts = case(
         hidden_reward=scores, reward=[1, 1, 0, 0, 1, 0], group=[0, 0, 0, 1, 2, 2], advantage=[1, 1, -2, 3, 1, -1]
@@ -51,7 +51,7 @@ def test_cort_keeps_the_mean_and_equal_prompts_change_nothing(step, ramp):
 
 
 def ranked(*answers, **fields):
-    """Answers of two tokens, each given as its rank, velocity and acceleration."""
+    """Completions of two tokens, each given as its rank, velocity and acceleration."""
     names = ("effective_rank", "rank_velocity", "rank_acceleration")
     return case(**{name: [[each[k]] * 2 for each in answers] for k, name in enumerate(names)}, **fields)
 
@@ -61,7 +61,7 @@ def test_verl_pays_from_the_second_rollout_and_at_most_half_the_advantage(last_t
     rule = VERLCredit(last_token_only)
     assert_credit(rule(ranked((5, 1, -2), (15, 3, 0))), [[1, 1], [1, 1]])
     found = rule(ranked((15, 1, -0.5), (99, 9, -1), (99, 9, -1), (5, 1, 0), advantage=[4, -1, 0, 1]))
-    share = 1 / (1 + math.exp(-1))  # against averages of 10, 2 and -1, the first answer is at 0.5, -0.5 and 0.5
+    share = 1 / (1 + math.exp(-1))  # against averages of 10, 2 and -1, the first completion is at 0.5, -0.5 and 0.5
     pairs = [(4, (2 * share - 1) * math.tanh(0.5)), (-1, 0.5), (0, 0), (1, 0)]
     assert_credit(found, [[given + bonus * (not last_token_only), given + bonus] for given, bonus in pairs])
 

@@ -35,7 +35,7 @@ def test_the_steps_are_those_of_a_tree_built_the_long_way(seed):
     assert not TEMPOCredit()(rollouts)[4:7].any()
 
 
-def test_t_spmo_counts_each_pair_once_and_has_no_gradient_after_an_answer_parts():
+def test_t_spmo_counts_each_pair_once_and_has_no_gradient_after_a_completion_parts():
     rollouts = case(ids=["abx", "acx", "dxx"], reward=[1, 0, 0])
     rollouts.token_advantage = TSPMOCredit()(rollouts)
     logp = rollouts.old_logp.clone().requires_grad_()
@@ -65,11 +65,11 @@ def test_s_grpos_draw_follows_the_seed_and_not_the_batch():
     assert not torch.equal(kept_by(rule, rollouts), kept_by(rule, replace(rollouts, sampling=Sampling(seed=1))))
 
 
-def test_s_grpo_is_grpo_on_short_answers():
+def test_s_grpo_is_grpo_on_short_completions():
     assert torch.equal(kept_by(SGRPOCredit(), random_case()), random_case().completion_mask)
 
 
-def test_rtt_averages_over_each_answers_own_criteria():
+def test_rtt_averages_over_each_completions_own_criteria():
     scores = {
         "rubric/a": [[1, 0], [0.9, 0.1], [0, 0]],
         "rubric/b": [[-0.3, -0.3], [0, 0], [0, 0]],

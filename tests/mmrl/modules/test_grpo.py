@@ -29,7 +29,7 @@ def ending_early(module):
 
 @pytest.fixture
 def passes(monkeypatch):
-    """For each scoring pass: whether it had a gradient, and how many answers it ran."""
+    """For each scoring pass: whether it had a gradient, and how many completions it ran."""
     seen, score = [], Policy.score
 
     def spy(self, rollouts, *args):
@@ -111,7 +111,7 @@ def test_several_updates_per_rollout_keep_the_old_policy_fixed(tiny, passes):
     torch.testing.assert_close(first.old_logp, make_policy(tiny()).measure(first).logp, atol=1e-4, rtol=0)
 
 
-def test_tied_answers_get_the_old_policys_pass_if_a_callback_may_give_them_credit(tiny, passes):
+def test_tied_completions_get_the_old_policys_pass_if_a_callback_may_give_them_credit(tiny, passes):
     class Generous(TokenCallback):
         def on_after_credit(self, trainer, module, rollouts):
             rollouts.token_advantage = rollouts.token_advantage + 1
@@ -189,7 +189,7 @@ def test_frozen_weights_stay_and_the_rest_move(family, options, frozen):
 
 
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
-def test_bf16_with_checkpointing_and_a_trained_tower(family, precision):
+def test_bf16_with_checkpointing_and_a_trained_vision_encoder(family, precision):
     options = {"freeze_vision": False, "gradient_checkpointing": True}
     module = make_module(PEPO, family, **options)
     recorder = fit(module, steps=2, precision=precision)
@@ -288,12 +288,12 @@ def test_a_plain_dataloader_of_samples_gives_the_same_step(tiny):
         ({"temperature": 0}, {}, "temperature must be positive"),
         ({"min_new_tokens": 7}, {}, "min_new_tokens must be from 0 to max_new_tokens"),
         ({"max_new_tokens": 5000}, {}, "No room is left for a prompt"),
-        ({"val_samples": 4}, {}, "greedy answers are all the same"),
+        ({"val_samples": 4}, {}, "greedy completions are all the same"),
         ({"minibatches": 5}, {}, "minibatches is 5, but a batch has 4 prompts"),
         ({}, {"precision": "64-true"}, "Precision 64-true is not supported"),
         ({}, {"steps": -1, "max_epochs": -1}, "PEPOCredit must know the length of the run"),
     ],
 )
-def test_an_option_that_cannot_work_is_refused(tiny, options, trainer, message):
+def test_an_option_that_cannot_work_is_rejected(tiny, options, trainer, message):
     with pytest.raises(ConfigError, match=message):
         fit(make_module(PEPO, tiny(), **options), **trainer)

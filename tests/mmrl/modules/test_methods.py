@@ -87,7 +87,7 @@ def test_the_length_bonus_by_hand():
     assert LengthBonus(0.5, 2, 4)(rollouts, None).tolist() == [0.5, 0.5, 0, 0, 0, 0]
 
 
-def test_shuffled_answers_are_never_trained_on(tiny):
+def test_shuffled_completions_are_never_trained_on(tiny):
     recorder = fit_on_video(make_module(TGRPO, tiny(), length_bonus=0, margin=0))
     (rollouts,) = recorder.rollouts
     assert len(rollouts) == 12
@@ -105,7 +105,7 @@ def test_shuffled_answers_are_never_trained_on(tiny):
         (GRPO, "qwen2_5_vl", {"credit": PercevalCredit()}, "Add one to --model.rewards, such as SpanJudge"),
     ],
 )
-def test_a_method_refuses_where_it_has_no_meaning_before_any_weights_load(tiny, cls, kind, options, message):
+def test_a_method_rejects_where_it_has_no_meaning_before_any_weights_load(tiny, cls, kind, options, message):
     module = make_module(cls, tiny(kind), **options)
     with pytest.raises(ConfigError, match=message):
         fit(module)
@@ -113,6 +113,6 @@ def test_a_method_refuses_where_it_has_no_meaning_before_any_weights_load(tiny, 
 
 
 @pytest.mark.parametrize("cls", [PEPO, VideoKTR, VPPO, PGPO, PAPO])
-def test_a_perception_method_refuses_a_dataset_of_text(tiny, cls):
+def test_a_perception_method_rejects_a_dataset_of_text(tiny, cls):
     with pytest.raises(ConfigError, match="acts on images and videos alone"):
         fit(make_module(cls, tiny()), data=ImageDataModule([sample("?")], batch_size=1, num_workers=0))

@@ -20,7 +20,7 @@ def own_loss(objective):
 
 
 def at_ratios(ratios, advantages, old=0.01, **fields):
-    """Log-probabilities at these ratios to the old policy and the sampler, and their rollouts. 0 marks padding."""
+    """Log-probs at these ratios to the old policy and the sampler, and their rollouts. 0 marks padding."""
     ratios = torch.tensor(ratios, dtype=torch.float32)
     mask = ratios > 0
     old_logp = torch.as_tensor(old).log() * mask

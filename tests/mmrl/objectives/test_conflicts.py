@@ -1,4 +1,4 @@
-"""What makes no sense is refused with its reason, before any weights load."""
+"""What makes no sense is rejected with its reason, before any weights load."""
 
 import inspect
 import math
@@ -62,13 +62,13 @@ REFUSED = [
     (GRPO, {"credit": TwoSpanCredit()}, "scores the reasoning by format .* but the run has checksum"),
     (GRPO, {"credit": TwoSpanCredit(["checksum"])}, "List a reward for each"),
     (PEPO, {"credit": TwoSpanCredit()}, "PEPOCredit before it would have no effect"),
-    (GRPO, {"credit": DropTruncatedCredit(), "min_new_tokens": 6}, "every answer is cut off"),
+    (GRPO, {"credit": DropTruncatedCredit(), "min_new_tokens": 6}, "every completion is truncated"),
     (GRPO, {"credit": [R3RankingCredit(), DropTruncatedCredit()]}, "Use one of the two"),
 ]
 
 
 @pytest.mark.parametrize(("cls", "options", "message"), REFUSED, ids=[message for *_, message in REFUSED])
-def test_a_combination_is_refused(tiny, cls, options, message):
+def test_a_combination_is_rejected(tiny, cls, options, message):
     module = make_module(cls, tiny(), **options)
     with pytest.raises(ConfigError, match=message):
         fit(module)
@@ -90,7 +90,7 @@ PARTS = [cls for name in objectives.__all__ if not inspect.isabstract(cls := get
 
 
 @pytest.mark.parametrize("cls", [cls for cls in (*PARTS, GroupAdvantage) if inspect.signature(cls).parameters])
-def test_every_option_refuses_a_value_out_of_range_by_its_name(cls):
+def test_every_option_rejects_a_value_out_of_range_by_its_name(cls):
     for name, option in inspect.signature(cls).parameters.items():
         if name != "objective" and not isinstance(option.default, bool):
             for value in ["misspelt"] if isinstance(option.default, str) else [math.nan, *[-1] * (name != "slope")]:

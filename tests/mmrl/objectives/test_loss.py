@@ -57,7 +57,7 @@ def two_groups(lengths):
 
 
 def test_the_balanced_mean_by_hand():
-    # The first group's two better answers share 2/3 among their 4 tokens. Every other side has one answer.
+    # The first group's two better completions share 2/3 among their 4 tokens. Every other side has one completion.
     rollouts = two_groups([1, 3, 5, 2, 4, 1])
     weights = torch.tensor([[2 / 12], [2 / 12], [1 / 15], [1 / 6], [1 / 12], [1 / 3]]) / 2
     assert_near(BalancedMean()(rollouts), weights * rollouts.completion_mask)
@@ -68,7 +68,7 @@ def test_the_balanced_mean_is_the_sequence_mean_when_each_sides_lengths_match():
     assert_near(BalancedMean()(rollouts), SequenceMean()(rollouts))
 
 
-def test_answers_that_were_cut_off_leave_the_loss_and_its_divisor():
+def test_completions_that_were_truncated_leave_the_loss_and_its_divisor():
     logp, rollouts = at_ratios([[1, 1, 1], [1, 1, 0]], [-1, 1], truncated=torch.tensor([True, False]))
     rollouts.token_advantage, rollouts.signals["ref_logp"] = DropTruncatedCredit()(rollouts), logp + math.log(2)
     loss = Loss(ClippedObjective(), TokenMean(), [ReferenceKL(0.5)])
@@ -134,7 +134,7 @@ def test_the_expected_value_and_gradient_of_each_kl_estimator():
     assert_near(gradient(k3), gradient(forward))
 
 
-def test_an_objective_that_takes_its_own_mean_is_refused():
+def test_an_objective_that_takes_its_own_mean_is_rejected():
     class Mean(Objective):
         def __call__(self, logp, rollouts):
             return -(logp * rollouts.token_advantage).mean()
@@ -143,7 +143,7 @@ def test_an_objective_that_takes_its_own_mean_is_refused():
         loss_and_gradient(Loss(Mean(), TokenMean(), []), *at_ratios([[1, 1]], [1]))
 
 
-def test_an_objective_that_returns_nothing_is_refused():
+def test_an_objective_that_returns_nothing_is_rejected():
     class Forgetful(Objective):
         def __call__(self, logp, rollouts):
             pass

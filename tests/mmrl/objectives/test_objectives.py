@@ -32,7 +32,7 @@ E = math.e
 
 
 def drifted():
-    """Ragged answers of both signs, whose ratios leave every clip's range."""
+    """Ragged completions of both signs, whose ratios leave every clip's range."""
     stream = torch.Generator().manual_seed(0)
     mask = torch.arange(9) < torch.tensor([[9], [4], [1], [7], [6], [0], [2], [3]])
     ratios = (0.6 * torch.randn(8, 9, generator=stream)).exp() * mask
@@ -40,7 +40,7 @@ def drifted():
 
 
 def assert_same(first, second):
-    """On the drifted answers, where some tokens must be clipped and some not."""
+    """On the drifted completions, where some tokens must be clipped and some not."""
     logp, rollouts = drifted()
     found, expected = (token_losses(objective, logp, rollouts) for objective in (first, second))
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
@@ -75,7 +75,7 @@ def test_dr_grpo_divides_by_the_length_limit():
     assert_near(loss_and_gradient(own_loss(DrGRPO()), logp, rollouts)[0], (-1.1 - 1.2 + 1) / 20)
 
 
-def test_an_answers_tokens_share_gspos_ratio_and_clip_together():
+def test_an_completions_tokens_share_gspos_ratio_and_clip_together():
     # The geometric means are 1.1, 2, 2 and 0.5.
     logp, rollouts = at_ratios([[2.42, 0.5, 0], [4, 1, 2], [4, 1, 0], [1, 0.25, 0]], [1, 1, -1, -1])
     losses, gradient = token_losses(GSPO(0.2, 0.2), logp, rollouts)
@@ -131,7 +131,7 @@ def test_aspo_turns_the_ratio_over_and_is_laxer_at_high_entropy():
 
 
 def test_dhpo_mixes_the_two_clipped_ratios():
-    # s = 1.1. The first token's own ratio is clipped at 1.28, which leaves it the answer's half of the gradient.
+    # s = 1.1. The first token's own ratio is clipped at 1.28, which leaves it the completion's half of the gradient.
     logp, rollouts = at_ratios([[2.42, 0.5]], [1])
     losses, gradient = token_losses(DHPO(0.5), logp, rollouts)
     assert_near(losses, [[-(1.28 + 1.1) / 2, -(0.5 + 1.1) / 2]])
@@ -183,7 +183,7 @@ def test_wapo_learns_from_winners_alone_and_ignores_tied_groups():
 
 
 def test_search_sapo_pulls_back_a_good_token_that_has_collapsed():
-    # Of 6 tokens, the 4 of the first two answers are guarded.
+    # Of 6 tokens, the 4 of the first two completions are guarded.
     logp, rollouts = at_ratios([[1e-4, 1.1, 1], [0.5, 0, 0], [0.9, 0.5, 0]], [1, 0, -1])
     value, gradient = loss_and_gradient(own_loss(SearchSAPO()), logp, rollouts)
     assert_near(value, (-1e-4 - 1.1 - 1 + 0.9 + 0.8) / 6 + 0.1 * math.log(2e4) / 4)

@@ -29,7 +29,7 @@ from tests.mmrl.rewards.helpers import BYTES, rollouts_of
     ],
 )
 def test_where_the_final_answer_starts(text, reasoning, final):
-    # A token is a byte here, and a character is written by its last byte. The end token is counted too.
+    # A token is a byte here, and a character is written by its last byte. The EOS token is counted too.
     models = Models(SimpleNamespace(adapter=SimpleNamespace(tokenizer=BYTES)))
     found = AfterReasoning()(rollouts_of([text, "x" * 40]), models)
     assert found[0].tolist() == [0] * reasoning + [1] * final + [0] * (41 - reasoning - final)
@@ -37,7 +37,12 @@ def test_where_the_final_answer_starts(text, reasoning, final):
 
 def test_the_loss_by_hand():
     final = torch.tensor([[0.0, 0, 1, 1], [0, 1, 1, 0], [0, 0, 0, 0], [0, 0, 0, 0]])
-    ratios = [[1.1, 2, 2.1, 0.525], [0.9, 1, 0.81, 0], [1, 1, 1, 0], [0, 0, 0, 0]]  # the answers' are 1.05 and 0.9
+    ratios = [
+        [1.1, 2, 2.1, 0.525],
+        [0.9, 1, 0.81, 0],
+        [1, 1, 1, 0],
+        [0, 0, 0, 0],
+    ]  # the final answers' are 1.05 and 0.9
     logp, rollouts = at_ratios(ratios, [1, -1, 3, 1], signals={"after_reasoning": final})
     value, gradient = loss_and_gradient(own_loss(TwoSpanObjective(0.2, 0.2, 0.05, 0.1)), logp, rollouts)
     assert_near(3 * value, -(1.1 + 1.2) / 2 - 1.05 + 0.9 + 0.95 - 3)
@@ -57,7 +62,7 @@ def test_each_span_has_the_runs_advantage_of_its_own_weighted_rewards():
     assert_near(rule(scored([0, 1, math.nan])[1]), [[2, 2, -0.5], [-2, -2, 0.5], [0, 0, 0]])
 
 
-def test_the_answers_reward_never_reaches_the_reasoning():
+def test_the_final_answers_reward_never_reaches_the_reasoning():
     def gradient(answer_rewards):
         logp, rollouts = scored(answer_rewards)
         rollouts.token_advantage = TwoSpanCredit()(rollouts)

@@ -21,7 +21,7 @@ from tests.helpers import make_policy, mixed_samples, prepare, random_answers, v
 from tests.mmrl.policy.oracle import Oracle
 from tests.tiny import FAMILIES
 
-# One token is one byte. The answers of a group are not all next to each other.
+# One token is one byte. The completions of a group are not all next to each other.
 TEXTS = ["so \\boxed{42}.", "x", "no final answer", "<answer>7</answer>", "", "a \\boxed{b}", "\\boxed{c} d", "wrong"]
 GROUP = [0, 0, 1, 0, 0, 1, 2, 3]
 FINAL = {0: [10, 11], 3: [8], 5: [9], 6: [7]}
@@ -160,7 +160,7 @@ def test_the_three_rank_measures_share_one_pass(tiny):
     assert len(passes) == 1
 
 
-def test_a_rank_without_answers_and_a_rollout_with_one_side(tiny):
+def test_a_rank_without_completions_and_a_rollout_with_one_side(tiny):
     policy, nothing = make_policy(tiny()), Rollouts.empty(Sampling(), torch.device("cpu"))
     measure(resolve([*OF_HIDDEN, *OF_ATTENTION]).values(), nothing, Models(policy))
     assert {values.shape for values in nothing.signals.values()} == {(0, 1)}

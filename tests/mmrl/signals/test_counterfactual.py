@@ -69,7 +69,7 @@ def test_blackening_is_seeded_in_whole_squares_and_leaves_the_original(tiny):
 
 
 @pytest.mark.parametrize(("per_answer", "patterns"), [(False, 1), (True, 3)])
-def test_one_pattern_for_a_prompt_or_for_each_answer(tiny, per_answer, patterns):
+def test_one_pattern_for_a_prompt_or_for_each_completion(tiny, per_answer, patterns):
     rollouts = random_answers(prepare(make_policy(tiny()), video_samples()[:1]), LENGTHS[:1])
     assert (
         len({p.media[0].digests for p in BlackenedPatches(per_answer=per_answer).apply(rollouts).prompts}) == patterns
@@ -104,7 +104,7 @@ def test_the_towers_output_is_reused_where_the_view_allows_and_altered_frames_ar
     assert len(policy.vision_encoder.this_step) == len(policy.vision_encoder.stored) == 4
 
 
-def test_two_settings_of_one_signal_are_refused_and_a_name_takes_the_one_given():
+def test_two_settings_of_one_signal_are_rejected_and_a_name_takes_the_one_given():
     strong = ViewLogp(BlackenedPatches(0.9))
     assert resolve(["logp_blackened", strong])["logp_blackened"] is strong
     with pytest.raises(ConfigError, match="'logp_blackened' with different settings"):

@@ -1,4 +1,4 @@
-"""Signals that read an answer's text, or change the prompt's."""
+"""Signals that read a completion's text, or change the prompt's."""
 
 from dataclasses import replace
 

@@ -41,6 +41,6 @@ def test_a_new_rate_and_new_settings_take_effect_and_the_moments_stay(resume):
     ("options", "message"),
     [({"optimizer": SGD}, "is AdamW, and the config's is SGD"), ({"freeze_vision": False}, "freeze_vision or")],
 )
-def test_a_state_that_cannot_fit_is_refused(resume, options, message):
+def test_a_state_that_cannot_fit_is_rejected(resume, options, message):
     with pytest.raises(ConfigError, match=message):
         resume(**options)

@@ -26,7 +26,7 @@ def data(numbers=range(12)):
     return ImageDataModule([sample(str(number)) for number in numbers], batch_size=2, shuffle=False, num_workers=0)
 
 
-def test_batches_are_drawn_until_the_update_is_full_of_groups_whose_accuracy_varies(tiny):
+def test_batches_are_sampled_until_the_update_is_full_of_groups_whose_accuracy_varies(tiny):
     recorder = fit(make_module(DAPO, tiny(), rewards=[Varies(), Length()]), steps=2, data=data())
     found = [each and [prompt.sample.id for prompt in each.prompts] for each in recorder.rollouts]
     assert found == [None, ["0", "3"], None, None, ["6", "9"]]

@@ -12,7 +12,7 @@ from tests.helpers import fit, flat, make_module, make_trainer, mixed_samples
 
 @pytest.mark.parametrize("right", range(6))
 @pytest.mark.parametrize("k", range(1, 6))
-def test_pass_at_k_is_the_share_of_all_subsets_that_hold_a_right_answer(right, k):
+def test_pass_at_k_is_the_share_of_all_subsets_that_hold_a_correct_completion(right, k):
     subsets = list(combinations([True] * right + [False] * (5 - right), k))
     assert pass_at_k(5, right, k) == pytest.approx(sum(map(any, subsets)) / len(subsets))
 
@@ -58,7 +58,7 @@ def test_a_checkpoint_holds_the_policy_alone_and_loads_by_itself(checkpoint):
     assert torch.equal(flat(PEPO.load_from_checkpoint(path).parameters()), flat(module.parameters()))
 
 
-def test_a_checkpoint_of_another_model_or_a_later_format_is_refused(checkpoint, tiny):
+def test_a_checkpoint_of_another_model_or_a_later_format_is_rejected(checkpoint, tiny):
     _, path = checkpoint
     with pytest.raises(ConfigError, match="weights do not fit"):
         fit(make_module(PEPO, tiny("smolvlm")), ckpt_path=path)
