@@ -63,6 +63,7 @@ def test_a_users_own_classes_load_from_yaml_and_from_the_command_line(installed,
     short = "--trainer.max_steps 1 --data.val null --data.num_workers 0 --trainer.accelerator cpu"
     installed.run(*f"{command} {short}".replace("\\", "").split(), "--model.model_name", tiny("smolvlm"), cwd=tmp_path)
     [row] = read_metrics(tmp_path / "runs/quickstart/version_0")
-    for name in ("reward/brevity", "surprise", "distinct_answers", "entropy_floor/tokens", "entropy_floor/loss"):
+    for name in ("reward/brevity", "surprise", "distinct_completions", "entropy_floor/tokens", "entropy_floor/loss"):
         assert row[f"train/{name}"] > 0
     assert "train/repeated" in row
+    assert row["train/completions"] == 4 * 8 * 2

@@ -8,22 +8,23 @@ from mmrl import TokenCallback, callbacks
 from tests.helpers import ROOT, bare_rollouts, doc_examples, read_metrics
 
 SHORT = "--trainer.max_steps 2 --data.val null --data.num_workers 0 --trainer.accelerator cpu --model.max_new_tokens 3"
+CONFIGS = [*doc_examples("entropy.md", "yaml"), *doc_examples("entropy-reference.md", "yaml")]
 
 
-def test_every_entropy_callback_is_on_the_page_with_its_options():
-    page = (ROOT / "docs/entropy.md").read_text("utf-8")
+def test_the_docs_name_every_entropy_callback_and_its_options():
+    docs = "".join(page.read_text("utf-8") for page in (ROOT / "docs").glob("entropy*.md"))
     public = (getattr(callbacks, name) for name in callbacks.__all__)
     kinds = [RolloutMonitor, *(kind for kind in public if issubclass(kind, TokenCallback))]
     assert AdaptiveEntropyBonus in kinds
     names = [name for kind in kinds for name in (kind.__name__, *inspect.signature(kind).parameters)]
-    assert [name for name in names if f"`{name}`" not in page] == []
+    assert [name for name in names if f"`{name}`" not in docs] == []
 
 
 @pytest.mark.parametrize(
     ("example", "metric"),
     list(
         zip(
-            [*doc_examples("entropy.md", "bash")[:1], *doc_examples("entropy.md", "yaml")],
+            [doc_examples("entropy.md", "bash")[0], *CONFIGS],
             ["adaptive_entropy_bonus/gate", "collapse_stop/floor", "kl_cov/tokens", "entropy_minimisation/loss"],
             strict=True,
         )
