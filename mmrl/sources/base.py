@@ -46,7 +46,10 @@ class Draw:
         for request in requests:
             batches.setdefault((request.count, request.seed), []).append(request.prompt)
         parts = [self._sample(prompts, self._settings(*key)) for key, prompts in batches.items()]
-        return parts[0] if len(parts) == 1 else _regrouped(concatenate(parts))
+        if list(batches) == [(self.sampling.group_size, 0)]:
+            return parts[0]
+        # The step's own settings, so that later stages do not depend on which request or rank came first.
+        return replace(_regrouped(concatenate(parts)), sampling=self.sampling)
 
     def _settings(self, count: int, seed: int) -> Sampling:
         of_step = self.sampling.seed

@@ -84,7 +84,12 @@ class Collector:
             with loop.tally.timing("sample", loop.device):
                 serving.enter_context(loop.sampler.serving(loop.policy, loop.ranks))
                 serving.enter_context(loop.ranks.together())
-            yield Draw(sampling, lambda prompts, settings: loop.sampler(loop.policy, prompts, settings, self.signals))
+            yield Draw(sampling, self._sample)
+
+    def _sample(self, prompts: Sequence[Prompt], sampling: Sampling) -> Rollouts:
+        rollouts = self.loop.sampler(self.loop.policy, prompts, sampling, self.signals)
+        rollouts._tally = self.loop.tally  # so that a source may log
+        return rollouts
 
     def collect(self, prompts: Sequence[Prompt], draw: Draw) -> Rollouts:
         loop = self.loop

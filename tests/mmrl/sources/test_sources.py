@@ -30,6 +30,18 @@ def test_requests_for_one_prompt_make_one_group_and_a_seed_makes_them_differ(tin
     assert (fresh[:, 2:] != plain).any(dim=2).all()
 
 
+def test_a_source_may_log_and_its_rollouts_keep_the_steps_settings(tiny):
+    class Pairs(Source):
+        def __call__(self, prompts, draw):
+            self.sampling = draw.sampling
+            rollouts = draw.generate([Request(prompt, 2, seed=5) for prompt in prompts])
+            rollouts.log("rows", len(rollouts))
+            return rollouts
+
+    seen = fit(make_module(GRPO, tiny(), source=(source := Pairs())))
+    assert (seen.metrics[0]["train/rows"], seen.rollouts[0].sampling) == (8, source.sampling)
+
+
 def test_a_source_that_returns_nothing_is_named(tiny):
     class Forgetful(Source):
         def __call__(self, prompts, draw):
