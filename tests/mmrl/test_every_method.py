@@ -1,6 +1,6 @@
 """What must hold for every method. A new class in mmrl.credit or mmrl.objectives is found, and tested here, by itself.
 
-It needs a row in docs/methods.md. If its defaults cannot act on completions of a few tokens, it needs one in SMALL too.
+It needs a case in LINES and a mention in the docs, and an entry in SMALL if its defaults cannot act on a few tokens.
 """
 
 import inspect
@@ -23,7 +23,7 @@ from mmrl import GRPO, Rollouts, advantages, credit, modules, objectives
 from mmrl.advantages import GroupAdvantage
 from mmrl.cli.trainer import TrainerCLI
 from mmrl.credit import TokenCredit
-from mmrl.objectives import Aggregation, ClippedObjective, Correction, LossTerm, Objective, TokenMean
+from mmrl.objectives import Aggregation, ClippedObjective, Correction, LossTerm, Objective, SequenceMean, TokenMean
 from mmrl.objectives.loss import Loss
 from mmrl.records.rollouts import Sampling
 from mmrl.rewards.scoring import RewardSet
@@ -180,8 +180,71 @@ def test_every_rule_acts_under_every_objective(bench, objective):
         assert any(1e-3 < change.norm() / alone["mixed"].norm() < 1e3 for change in changes), rule
 
 
-PAGE = (ROOT / "docs/methods.md").read_text("utf-8")
-LINES = re.findall(r"^\|[^|]+\|[^|]+\| `(--model[^`]+)` \|", PAGE, re.MULTILINE)
+LINES = [
+    "--model PEPO",
+    "--model VideoKTR",
+    "--model VPPO",
+    "--model PGPO",
+    "--model TGRPO",
+    "--model PAPO",
+    "--model Perceval --model.judge my_rewards.py:unsupported",
+    "--model.objective ClippedObjective --model.objective.dual_clip 3 --model.passes 2",
+    "--model DAPO",
+    "--model.objective DrGRPO",
+    "--model.objective GSPO --model.passes 2",
+    "--model.objective CISPO --model.passes 2",
+    "--model.objective SoftSAPO --model.passes 2",
+    "--model.objective ASPO --model.passes 2",
+    "--model.objective KPO --model.passes 2",
+    "--model.objective CPPO --model.passes 2",
+    "--model.objective WAPO",
+    "--model.objective DHPO --model.passes 2",
+    "--model.objective MinPRO --model.passes 2",
+    "--model.objective SearchSAPO --model.passes 2",
+    "--model.objective SAOLoss --model.passes 2",
+    "--model.objective TROLL --model.passes 2",
+    "--model.objective DivergenceWeighted --model.passes 2",
+    "--model.objective SpanRatio --model.passes 2",
+    "--model.objective TwoSpanObjective --model.credit TwoSpanCredit --model.passes 2",
+    "--model.advantage RLOO",
+    "--model.advantage UnscaledAdvantage",
+    "--model.aggregation SequenceMean",
+    "--model.aggregation ConstantMean",
+    "--model.aggregation BalancedMean",
+    "--model.dynamic_sampling true",
+    "--model.rewards+=Overlong",
+    "--model.credit DropTruncatedCredit",
+    "--model.kl_coef 0.04",
+    "--model.loss_terms+=ReferenceKL --model.loss_terms.estimator k2",
+    "--model.loss_terms+=SENTLoss --model.aggregation SequenceMean",
+    "--model.correction TruncatedCorrection",
+    "--model.correction MaskedCorrection",
+    "--model.correction IcePop",
+    "--model.credit RTTCredit",
+    "--model.credit FSPOCredit",
+    "--model.credit REDCredit",
+    "--model.credit A3POCredit",
+    "--model.credit RLZVPCredit --model.aggregation SequenceMean",
+    "--model.credit EMRLCredit",
+    "--model.credit R3RankingCredit",
+    "--model.credit GTPOCredit",
+    "--model.credit GRPOSCredit",
+    "--model.credit AEMCredit",
+    "--model.credit PerplexityCredit",
+    "--model.credit ERPOCredit",
+    "--model.credit EGSPOCredit",
+    "--model.credit DelTACredit",
+    "--model.credit VERLCredit",
+    "--model.credit THRCredit",
+    "--model.credit FlowTracerCredit",
+    "--model.credit AnchorCredit",
+    "--model.credit CoRTCredit",
+    "--model.credit HICRACredit",
+    "--model.credit PositionCredit",
+    "--model.credit TEMPOCredit",
+    "--model.credit TSPMOCredit",
+    "--model.credit SGRPOCredit",
+]
 
 
 class Runs:
@@ -238,14 +301,15 @@ def recipe(cls):
     return cls("unused", **({"judge": len} if cls is modules.Perceval else {}))
 
 
-def test_the_table_has_every_method():
+def test_every_method_has_a_case_and_is_named_in_the_docs():
     kinds = [getattr(advantages, name) for name in advantages.__all__] + classes(GRPO, modules)
     exported = [cls for cls in (*RULES, *OBJECTIVES, *OTHERS) if cls.__name__ in (*credit.__all__, *objectives.__all__)]
     run = {"GRPO", *re.findall(r"\w+", " ".join(LINES))}
     for cls in classes(GRPO, modules):  # a part that a recipe brings is run with it
         run |= {type(part).__name__ for part in recipe(cls).parts if cls.__name__ in run}
     assert [cls.__name__ for cls in (*kinds, *exported) if cls.__name__ not in run] == []
-    assert len(LINES) == PAGE.partition("## All methods")[2].partition("\n## ")[0].count("| `--")
+    named = {word for page in (ROOT / "docs").glob("*.md") for word in re.findall(r"\w+", page.read_text("utf-8"))}
+    assert [cls.__name__ for cls in (*kinds, *exported) if cls.__name__ not in named] == []
 
 
 EXAMPLES = ["--config combined.yaml", "--model.objective my_methods.Reinforce --model.passes 2"]
@@ -269,18 +333,30 @@ def test_rounding_alone_makes_no_such_difference(runs, passes):
     assert relative_error(runs.gradients(module), runs.grpo(module)) < 1e-4
 
 
-def test_the_page_says_what_each_recipe_sets():
-    rows = re.findall(r"^\| `(\w+)` \| (token|per answer) \| ([\d., ]+) \| ([\d.]+) \|(.*)\|$", PAGE, re.MULTILINE)
-    assert sorted(name for name, *_ in rows) == [cls.__name__ for cls in classes(GRPO, modules)]
-    for name, average, clips, kl_coef, also in rows:
-        module = recipe(getattr(modules, name))
-        assert isinstance(module.loss.aggregation, TokenMean if average == "token" else objectives.SequenceMean)
-        assert vars(module.loss.objective) == vars(ClippedObjective(*map(float, clips.split(","))))
-        assert sum(term.coef for term in module.loss.terms if term.name == "kl") == float(kl_coef)
-        assert module.dynamic_sampling == ("dynamic sampling" in also)
+# The average, the clips (low, high and dual), kl_coef, and whether sampling is dynamic.
+RECIPES = {
+    "GRPO": (TokenMean, (0.2, 0.2), 0, False),
+    "DAPO": (TokenMean, (0.2, 0.28, 3), 0, True),
+    "PEPO": (SequenceMean, (0.2, 0.2), 0.001, False),
+    "VideoKTR": (SequenceMean, (0.2, 0.2), 0.04, False),
+    "VPPO": (TokenMean, (0.2, 0.28, 3), 0, True),
+    "PGPO": (TokenMean, (0.2, 0.28, 3), 0, True),
+    "TGRPO": (SequenceMean, (0.2, 0.2), 0.04, False),
+    "PAPO": (TokenMean, (0.2, 0.3, 3), 0.01, False),
+    "Perceval": (TokenMean, (0.2, 0.28, 3), 0.01, False),
+}
 
 
-def test_the_help_that_the_page_points_to(mmrl):
-    status, printed = mmrl(*re.search(r"`mmrl (fit --model.objective.help \w+)`", PAGE)[1].split())
+@pytest.mark.parametrize("cls", classes(GRPO, modules), ids=name_of)
+def test_what_each_recipe_sets(cls):
+    module, (average, clips, kl_coef, dynamic) = recipe(cls), RECIPES[cls.__name__]
+    assert isinstance(module.loss.aggregation, average)
+    assert vars(module.loss.objective) == vars(ClippedObjective(*clips))
+    assert sum(term.coef for term in module.loss.terms if term.name == "kl") == kl_coef
+    assert module.dynamic_sampling == dynamic
+
+
+def test_a_parts_help_lists_its_options(mmrl):
+    status, printed = mmrl("fit", "--model.objective.help", "GSPO")
     assert not status
     assert "clip_high" in printed

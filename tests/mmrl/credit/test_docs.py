@@ -1,14 +1,12 @@
 """The examples of docs/credit.md."""
 
 import json
-import re
 
-from tests.helpers import ROOT, picture, read_metrics, write_jsonl
+from tests.helpers import doc_examples, picture, read_metrics, write_jsonl
 
 
 def test_the_example_config_and_record_train(project, mmrl):
-    page = (ROOT / "docs/credit.md").read_text("utf-8")
-    config, record = (re.search(rf"```{kind}\n(.*?)```", page, re.DOTALL)[1] for kind in ("yaml", "json"))
+    [config], [record] = (doc_examples("credit.md", language) for language in ("yaml", "json"))
     (project / "credit.yaml").write_text(config)
     picture(0).save(project / "chart.png")
     write_jsonl(project / "data.jsonl", [json.loads(record)])
