@@ -43,7 +43,7 @@ def test_golden_similarity():
         answers = torch.nn.functional.pad(mask, (vision.shape[1] - mask.shape[1], 0))
         owner = torch.arange(len(mask))[:, None]
         meter = SimilarityMeter(len(mask))
-        meter.start(torch.where(vision, owner, -1).flatten(), torch.where(answers, owner, -1).flatten())
+        meter.start(*(torch.where(each, owner, -1).flatten() for each in (vision, answers)), mask.device)
         for hidden in given["hidden_states"]:
             meter.observe(hidden)
         assert_golden(meter.result(), given["visual_similarity"][mask])
