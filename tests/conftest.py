@@ -1,7 +1,9 @@
 import gc
+from copy import copy
 from functools import cache
 
 import pytest
+from jsonargparse import _signatures
 
 from mmrl.cli import main
 from tests.helpers import picture, write_jsonl
@@ -19,6 +21,19 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish():
     """The libraries' millions of objects stay for good, and going through them again and again is slow."""
     gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def signatures_read_once():
+    """For each command line, jsonargparse would parse the same classes' source and docstrings many times over."""
+    read = cache(_signatures.get_signature_parameters)
+
+    def parameters(owner, method, logger):
+        return [copy(each) for each in read(owner, method, logger)]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_signatures, "get_signature_parameters", parameters)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,8 @@ from mmrl.callbacks import AdaptiveEntropyBonus, RolloutMonitor
 from mmrl import TokenCallback, callbacks
 from tests.helpers import ROOT, bare_rollouts, doc_examples, read_metrics
 
-SHORT = "--trainer.max_steps 2 --data.val null --data.num_workers 0 --trainer.accelerator cpu --model.max_new_tokens 3"
+DATA = "--data.train data.jsonl --data.val null --data.test null --data.num_workers 0"
+SHORT = f"{DATA} --trainer.max_steps 2 --trainer.accelerator cpu --model.max_new_tokens 3"
 CONFIGS = [*doc_examples("entropy.md", "yaml"), *doc_examples("entropy-reference.md", "yaml")]
 
 
@@ -31,13 +32,12 @@ def test_the_docs_name_every_entropy_callback_and_its_options():
     ),
     ids=["bonus", "stare", "kl_cov", "minimisation"],
 )
-def test_the_examples_train(example, metric, mmrl, tiny, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "more.yaml").write_text(example)
+def test_the_examples_train(example, metric, mmrl, tiny, project):
+    (project / "more.yaml").write_text(example)
     command = example.replace("\\", "") if example.startswith("mmrl") else "mmrl fit -c quickstart -c more.yaml"
     status, printed = mmrl(*f"{command} {SHORT}".split()[1:], "--model.model_name", tiny("smolvlm"))
     assert status == 0, printed
-    assert f"train/{metric}" in read_metrics(tmp_path / "runs/quickstart/version_0")[-1]
+    assert f"train/{metric}" in read_metrics(project / "runs/quickstart/version_0")[-1]
 
 
 def test_the_guides_signal_and_rule_do_what_it_says():

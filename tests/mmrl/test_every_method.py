@@ -8,7 +8,6 @@ import pkgutil
 import re
 import shlex
 from copy import copy
-from dataclasses import replace
 from functools import cache
 from importlib import import_module
 from itertools import pairwise
@@ -30,7 +29,7 @@ from mmrl.rewards.scoring import RewardSet
 from mmrl.samplers import NativeSampler
 from mmrl.signals import Models
 from mmrl.signals.builtin import measure, resolve, resolve_live
-from tests.helpers import ROOT, doc_examples, fit, flat, make_policy, prepare, relative_error
+from tests.helpers import ROOT, doc_examples, fit, flat, make_module, make_policy, prepare, relative_error
 from tests.mmrl import talker
 
 SMALL = {
@@ -245,13 +244,14 @@ LINES = [
     "--model.credit TSPMOCredit",
     "--model.credit SGRPOCredit",
 ]
+OPTIONS = {"group_size": 4, "max_new_tokens": 8, "temperature": 0.6, "learning_rate": 1e-3, "max_grad_norm": None}
 
 
 class Runs:
     """Two updates on a clip, a text and an image, from a config file and a command line."""
 
-    def __init__(self, folder):
-        self.folder = folder
+    def __init__(self, folder, model):
+        self.folder, self.model = folder, model
         self.baselines = {}
 
     def build(self, line):
@@ -269,12 +269,12 @@ class Runs:
 
     def grpo(self, like, **parts):
         """GRPO, with as many passes and the same sampler."""
+        parts = {"aggregation": TokenMean(), "advantage": GroupAdvantage(), **parts}
         key = (like.passes, type(like.sampler), *((type(part), *vars(part).values()) for part in parts.values()))
         if key not in self.baselines:
-            module = self.build(f"--model.passes {like.passes}")
-            module.sampler, module.advantage = copy(like.sampler), parts.get("advantage", module.advantage)
-            module.loss = replace(module.loss, aggregation=parts.get("aggregation", module.loss.aggregation))
-            self.baselines[key] = self.gradients(module)
+            rewards = [kind(name=name) for name, kind in talker.REWARDS.items()]
+            options = {"rewards": rewards, "passes": like.passes, "sampler": copy(like.sampler), **OPTIONS, **parts}
+            self.baselines[key] = self.gradients(make_module(GRPO, self.model, **options))
         return self.baselines[key]
 
 
@@ -285,8 +285,7 @@ def runs(model, tmp_path_factory):
         {"class_path": f"{talker.__name__}.{kind.__name__}", "init_args": {"name": name}}
         for name, kind in talker.REWARDS.items()
     ]
-    options = {"group_size": 4, "max_new_tokens": 8, "temperature": 0.6, "learning_rate": 1e-3, "max_grad_norm": None}
-    config = {"model": {"model_name": model, "rewards": rewards, **options}, "data": {"train": "builtin:digits@train"}}
+    config = {"model": {"model_name": model, "rewards": rewards, **OPTIONS}, "data": {"train": "builtin:digits@train"}}
     (folder / "run.yaml").write_text(yaml.dump(config))
     (folder / "my_rewards.py").write_text("def unsupported(completion):\n    return ['<answer>', 'check']\n")
     (folder / "my_methods.py").write_text(doc_examples("methods.md", "python")[0])
@@ -294,7 +293,7 @@ def runs(model, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         patch.syspath_prepend(folder)
-        yield Runs(folder)
+        yield Runs(folder, model)
 
 
 def recipe(cls):

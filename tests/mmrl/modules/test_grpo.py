@@ -1,4 +1,5 @@
 from functools import partial
+from itertools import cycle
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from mmrl.policy.policy import Policy
 from mmrl.rewards import Reward
 from mmrl.utils.errors import ConfigError
 from tests.helpers import Checksum, fit, flat, make_module, make_policy, mixed_samples, relative_error
-from tests.tiny import OTHER_MODELS
+from tests.tiny import FAMILIES, OTHER_MODELS
 
 # With SGD an error in one update stays small in the next. Adam would blow up the rounding of gradients near 0.
 STEADY = {"optimizer": SGD, "learning_rate": 0.02}
@@ -45,11 +46,12 @@ class TiesOnText(Checksum):
         return super().score(completion) + sum(completion.ids) / 1e3 if completion.sample.images else 1
 
 
-@pytest.mark.parametrize("aggregation", [TokenMean(), SequenceMean()])
-def test_the_gradient_does_not_change_with_the_micro_batch_size_or_the_path(family, aggregation):
+# The average is taken over the log-probs, whatever model gave them, so each needs one family and each family one.
+@pytest.mark.parametrize(("kind", "aggregation"), list(zip(FAMILIES, cycle([TokenMean(), SequenceMean()]))))
+def test_the_gradient_does_not_change_with_the_micro_batch_size_or_the_path(tiny, kind, aggregation):
     def gradients(**options):
         common = {"aggregation": aggregation, "freeze_vision": False, "kl_coef": 0.1, "passes": 2, **STEADY}
-        recorder = fit(ending_early(make_module(PEPO, family, **common, **options)), steps=4)
+        recorder = fit(ending_early(make_module(PEPO, tiny(kind), **common, **options)), steps=4)
         assert len(set(recorder.rollouts[0].lengths.tolist())) > 2
         return recorder.gradients
 

@@ -1,6 +1,7 @@
 """The perception and temporal methods, in real steps."""
 
 import math
+from functools import cache
 
 import pytest
 import torch
@@ -31,11 +32,18 @@ METHODS = {
 }
 
 
-@pytest.mark.parametrize(("cls", "options"), METHODS.values(), ids=METHODS)
-def test_a_method_changes_the_gradient_and_micro_batches_do_not(tiny, cls, options):
-    def gradient(cls, **options):
+@pytest.fixture(scope="module")
+def gradient(tiny):
+    @cache
+    def of(cls, **options):
         module = make_module(cls, tiny(), group_size=5, max_grad_norm=None, aggregation=SequenceMean(), **options)
         return fit_on_video(module).gradients[0]
+
+    return of
+
+
+@pytest.mark.parametrize(("cls", "options"), METHODS.values(), ids=METHODS)
+def test_a_method_changes_the_gradient_and_micro_batches_do_not(gradient, cls, options):
 
     whole = gradient(cls, **options)
     assert relative_error(gradient(cls, micro_batch_tokens=1, **options), whole) < 1e-4

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import cache
 
 import pytest
 import torch
@@ -12,6 +13,16 @@ from tests.helpers import clip, make_policy, picture, prepare, random_answers, s
 
 LENGTHS = [[5, 1, 9], [3, 7], [2, 4], [6]]
 VIEWS = [HiddenVision(), BlackenedPatches(), BlackenedPatches(per_answer=True), ShuffledFrames()]
+
+
+_loaded = cache(make_policy)
+
+
+def policy_of(model, **options):
+    """Loaded once, and with no vision features left from another test."""
+    policy = _loaded(model, **options)
+    policy.forget_features(everything=True)
+    return policy
 
 
 def signals_of(policy, needs, samples=None, seed=0):
@@ -32,8 +43,8 @@ def distributions(plain, prompt, answer, hidden=False):
 
 def test_hiding_equals_masking_attention_and_the_kl_is_exact(family, monkeypatch):
     monkeypatch.setattr(vocabulary, "CHUNK_TOKENS", 4)
-    rollouts = signals_of(make_policy(family), ["logp_hidden", "kl_hidden"])
-    plain = make_policy(family, share_prefix=False)
+    rollouts = signals_of(policy_of(family), ["logp_hidden", "kl_hidden"])
+    plain = policy_of(family, share_prefix=False)
     for row, (index, length) in enumerate(zip(rollouts.group, rollouts.lengths, strict=True)):
         prompt, answer = rollouts.prompts[index], rollouts.completion_ids[row, :length]
         seen, hidden = (distributions(plain, prompt, answer, hidden) for hidden in (False, True))
@@ -46,18 +57,18 @@ def test_hiding_equals_masking_attention_and_the_kl_is_exact(family, monkeypatch
 @pytest.mark.parametrize("view", VIEWS, ids=repr)
 def test_a_view_does_not_depend_on_the_path_or_the_batch(family, view):
     needs = [ViewLogp(view), ViewKL(view)]
-    whole = signals_of(make_policy(family), needs)
+    whole = signals_of(policy_of(family), needs)
     assert (whole.signals[needs[0].name] != whole.signals["logp"])[0, :5].all()
     assert torch.equal(whole.signals[needs[0].name][3:5], whole.signals["logp"][3:5])  # text alone
     for options in ({"micro_batch_tokens": 1}, {"share_prefix": False}):
-        found = signals_of(make_policy(family, **options), needs).signals
+        found = signals_of(policy_of(family, **options), needs).signals
         torch.testing.assert_close(found, whole.signals, atol=1e-4, rtol=0)
-    alone = signals_of(make_policy(family), needs, video_samples()[:1]).signals
+    alone = signals_of(policy_of(family), needs, video_samples()[:1]).signals
     torch.testing.assert_close(alone, whole.select([0, 1, 2]).signals, atol=1e-4, rtol=0)
 
 
 def test_blackening_is_seeded_in_whole_squares_and_leaves_the_original(tiny):
-    (prompt,) = prepare(make_policy(tiny()), [sample("?", [picture(0, 112, 84).point(lambda value: value // 2 + 9)])])
+    (prompt,) = prepare(policy_of(tiny()), [sample("?", [picture(0, 112, 84).point(lambda value: value // 2 + 9)])])
     before, view = prompt.media[0].pixels.clone(), BlackenedPatches(0.6)
     drawn = [view.prompt_of(prompt, seed).media[0].pixels for seed in range(40)]
     black = (torch.cat(drawn) == 0).view(40, 3, 6, 14, 8, 14).float().mean(dim=(1, 3, 5))
@@ -70,14 +81,14 @@ def test_blackening_is_seeded_in_whole_squares_and_leaves_the_original(tiny):
 
 @pytest.mark.parametrize(("per_answer", "patterns"), [(False, 1), (True, 3)])
 def test_one_pattern_for_a_prompt_or_for_each_completion(tiny, per_answer, patterns):
-    rollouts = random_answers(prepare(make_policy(tiny()), video_samples()[:1]), LENGTHS[:1])
+    rollouts = random_answers(prepare(policy_of(tiny()), video_samples()[:1]), LENGTHS[:1])
     assert (
         len({p.media[0].digests for p in BlackenedPatches(per_answer=per_answer).apply(rollouts).prompts}) == patterns
     )
 
 
 def test_shuffling_moves_single_frames_before_they_are_paired(tiny):
-    (prompt,) = prepare(make_policy(tiny()), [sample("?", videos=[clip(0, 3)])])
+    (prompt,) = prepare(policy_of(tiny()), [sample("?", videos=[clip(0, 3)])])
     (original,) = prompt.media
     orders = set()
     for seed in range(60):
@@ -90,7 +101,7 @@ def test_shuffling_moves_single_frames_before_they_are_paired(tiny):
 
 def test_a_clip_of_identical_frames_has_no_temporal_dependence(family):
     still = replace(clip(0), frames=clip(0).frames[[0] * 4])
-    signals = signals_of(make_policy(family), ["logp_shuffled", "kl_shuffled"], [sample("?", videos=[still])]).signals
+    signals = signals_of(policy_of(family), ["logp_shuffled", "kl_shuffled"], [sample("?", videos=[still])]).signals
     assert torch.equal(signals["logp_shuffled"], signals["logp"])
     assert not signals["kl_shuffled"].any()
 

@@ -44,12 +44,12 @@ def test_training_works_after_validating(tiny):
     assert torch.equal(fit(module).gradients[0], fit(make_module(GRPO, tiny())).gradients[0])
 
 
-@pytest.fixture
-def checkpoint(tiny, tmp_path):
-    module = make_module(PEPO, tiny())
+@pytest.fixture(scope="module")
+def checkpoint(tiny, tmp_path_factory):
+    module, path = make_module(PEPO, tiny()), tmp_path_factory.mktemp("run") / "a.ckpt"
     fit(module)
-    module.trainer.save_checkpoint(tmp_path / "a.ckpt")
-    return module, tmp_path / "a.ckpt"
+    module.trainer.save_checkpoint(path)
+    return module, path
 
 
 def test_a_checkpoint_holds_the_policy_alone_and_loads_by_itself(checkpoint):
@@ -58,10 +58,10 @@ def test_a_checkpoint_holds_the_policy_alone_and_loads_by_itself(checkpoint):
     assert torch.equal(flat(PEPO.load_from_checkpoint(path).parameters()), flat(module.parameters()))
 
 
-def test_a_checkpoint_of_another_model_or_a_later_format_is_rejected(checkpoint, tiny):
+def test_a_checkpoint_of_another_model_or_a_later_format_is_rejected(checkpoint, tiny, tmp_path):
     _, path = checkpoint
     with pytest.raises(ConfigError, match="weights do not fit"):
         fit(make_module(PEPO, tiny("smolvlm")), ckpt_path=path)
-    torch.save({**torch.load(path), "mmrl": {"format_version": 99}}, path)
+    torch.save({**torch.load(path), "mmrl": {"format_version": 99}}, tmp_path / "later.ckpt")
     with pytest.raises(ConfigError, match="format version 99"):
-        PEPO.load_from_checkpoint(path)
+        PEPO.load_from_checkpoint(tmp_path / "later.ckpt")
