@@ -6,21 +6,21 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from mmrl.cli.help import TOOLS, quick_answer
+from mmrl.cli.help import TOOLS, quick_help
 from mmrl.utils.errors import MMRLError
 
 __all__ = ["main"]
 
 
 def main(args: Sequence[str] | None = None) -> None:
-    """Run the command. A fault that the user can fix ends it with one message; MMRL_DEBUG=1 shows the traceback too."""
+    """Run the command. An error that the user can fix ends it with one message; MMRL_DEBUG=1 adds the traceback."""
     words = list(sys.argv[1:] if args is None else args)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Redirected output on Windows, or an ASCII locale, cannot hold every character of a user's data.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        if answer := quick_answer(words):
-            print(answer)
+        if text := quick_help(words):
+            print(text)
             return
         if os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())  # for the class paths of the user's own files

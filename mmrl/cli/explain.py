@@ -1,4 +1,4 @@
-"""``mmrl explain``: which tokens of an answer depend on the picture, and which on the order of frames."""
+"""``mmrl explain``: which tokens of a completion depend on the image, and which on the order of frames."""
 
 import json
 import os
@@ -50,7 +50,7 @@ def run(words: list[str]) -> None:
 
 
 def _parse(words: list[str]) -> Namespace:
-    """Finds every fault that needs no heavy import."""
+    """Raises every error that needs no heavy import."""
     parser = ArgumentParser(
         "mmrl explain",
         usage="mmrl explain --model NAME_OR_DIR (--image FILE | --video FILE) --prompt TEXT --out FILE [options]",
@@ -64,11 +64,11 @@ def _parse(words: list[str]) -> Namespace:
     add("--image", metavar="FILE", action="append", default=[], help="an image; repeat it for several")
     add("--video", metavar="FILE", help="a video file, or a folder of frames one second apart")
     add("--prompt", metavar="TEXT", help="the question; the media come first, unless <image> or <video> places them")
-    add("--completion", metavar="TEXT", help="the answer to explain (default: the model's own, greedy)")
+    add("--completion", metavar="TEXT", help="the completion to explain (default: the model's own, greedy)")
     add("--out", metavar="FILE", type=Path, help="the HTML page to write")
     add("--json", metavar="FILE", type=Path, help="write the tokens and their numbers here too")
     add("--num_frames", metavar="N", type=int, help="frames to take from the video (default: 8)")
-    add("--max_new_tokens", metavar="N", type=int, default=256, help="the longest answer to generate (default: 256)")
+    add("--max_new_tokens", metavar="N", type=int, default=256, help="the longest completion (default: 256)")
     add("--processor_kwargs", metavar="MAP", default="{}", help="as in training: '{do_image_splitting: false}'")
     add("--device", metavar="NAME", help="such as cpu or cuda:1 (default: cuda if there is one)")
     add("--seed", metavar="N", type=int, default=0, help="fixes the shuffles and the blackened patches (default: 0)")
@@ -146,7 +146,7 @@ def _explain(options: Namespace) -> Any:
     length = len(ids) if ids else options.max_new_tokens
     require(
         len(prompt) + length <= (adapter.context_length or float("inf")),
-        f"The prompt ({len(prompt)} tokens) and the answer ({length}) do not fit the model's context of "
+        f"The prompt ({len(prompt)} tokens) and the completion ({length}) do not fit the model's context of "
         f"{adapter.context_length}. Lower --num_frames or --max_new_tokens, or the image size in --processor_kwargs.",
     )
     dtype = torch.float32 if device.type == "cpu" else "auto"

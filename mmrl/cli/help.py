@@ -1,4 +1,4 @@
-"""Help that answers at once, because it imports neither torch nor Lightning."""
+"""Help that prints at once, because it imports neither torch nor Lightning."""
 
 from collections.abc import Iterable
 from importlib.metadata import version
@@ -9,7 +9,7 @@ from mmrl.utils.errors import ConfigError, require, suggestion
 # Each of these has a module of its name beside this one, with its own options and help.
 TOOLS = {
     "check": "List every bad record of a dataset, without loading a model.",
-    "explain": "Show which tokens of an answer depend on the picture, and on the order of frames.",
+    "explain": "Show which tokens of a completion depend on the image, and on the order of frames.",
     "export": "Turn a checkpoint into a Hugging Face model folder.",
     "plan": "Say whether a run fits on its GPUs, and what a step takes, without weights, data or a GPU.",
 }
@@ -17,7 +17,7 @@ COMMANDS = {
     "fit": "Train.",
     "validate": "Score a model on --data.val.",
     "test": "Score a model on --data.test.",
-    "predict": "Write a model's answers to predictions.jsonl.",
+    "predict": "Write a model's completions to predictions.jsonl.",
     **TOOLS,
 }
 
@@ -27,8 +27,8 @@ Common options, which override the config:
   --model CLASS                    the method: GRPO (default), PEPO, VideoKTR, VPPO, PGPO, ..., or your own
   --model.model_name NAME          a Hugging Face Hub id, or a folder
   --model.rewards LIST             such as [MathAnswer,Format] or [my_rewards.py:accuracy]
-  --model.group_size N             answers to each prompt
-  --model.max_new_tokens N         the longest answer
+  --model.group_size N             completions per prompt
+  --model.max_new_tokens N         the longest completion
   --model.learning_rate RATE
   --data.train SOURCE              a JSONL file, or a Hub dataset as name@split
   --data.val SOURCE
@@ -47,8 +47,8 @@ Every option (these take a few seconds):
   mmrl {command} --config quickstart --print_config"""
 
 
-def quick_answer(words: list[str]) -> str | None:
-    """The text that answers this command line, or None if there is work to do."""
+def quick_help(words: list[str]) -> str | None:
+    """The help for this command line, or None if there is work to do."""
     if words == ["--version"]:
         return f"mmrl {version('mmrl')}"
     if not words or words[0] in ("-h", "--help"):
@@ -73,7 +73,7 @@ def quick_answer(words: list[str]) -> str | None:
 
 
 def reject_unknown(tool: str, words: list[str], known: Iterable[str], stray: str) -> None:
-    """Refuse what a tool's parser left over. ``stray`` is the message for a word that is no option, with a ``{}``."""
+    """Reject what a tool's parser left over. ``stray`` is the message for a word that is no option, with a ``{}``."""
     for word in words:
         require(word.startswith("-"), stray.format(word))
         near = suggestion(word.lstrip("-").partition("=")[0], known, "--")

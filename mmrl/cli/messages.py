@@ -1,4 +1,4 @@
-"""Boils jsonargparse's reports, which list every type that it tried, down to one line."""
+"""Reduces jsonargparse's errors, which list every type that it tried, to one line."""
 
 import inspect
 import re

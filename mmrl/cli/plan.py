@@ -27,7 +27,7 @@ _COLUMNS = {
     "peak_gib": ("peak GiB", ",.1f"),
     "tflop": ("TFLOP", ",.1f"),
     "device_ops": ("device ops", ","),
-    "host_syncs": ("host waits", ","),
+    "host_syncs": ("host syncs", ","),
     "sent_gb": ("sent GB", ",.1f"),
 }
 
@@ -62,7 +62,7 @@ def _parse(words: list[str]) -> tuple[Namespace, list[str]]:
     add("--gpu_gib", type=float, default=80, metavar="N", help="the memory of each GPU (default: 80)")
     add("--media_size", default="1920x1080", metavar="WxH", help="of images or frames, or none (default: 1920x1080)")
     add("--text_tokens", type=int, default=128, metavar="N", help="of a prompt, beside its media (default: 128)")
-    add("--answer_tokens", type=int, metavar="N", help="of each answer (default: --model.max_new_tokens)")
+    add("--answer_tokens", type=int, metavar="N", help="of each completion (default: --model.max_new_tokens)")
     add("--json", action="store_true", help='print {"fits": ..., "peak_gib": ..., "phases": {NAME: {...}}}')
     return parser.parse_known_args(words)
 

@@ -1,23 +1,23 @@
-"""The few answers that a report keeps of a step, as plain values that a checkpoint can hold."""
+"""The few completions that a report keeps of a step, as plain values that a checkpoint can hold."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from mmrl.pages.tokens import token_texts
-from mmrl.pages.writing import pictures
+from mmrl.pages.writing import data_uris
 from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Rollouts
 
 Excerpt = dict[str, Any]
 
-MOST_ANSWERS = 4
+MOST_COMPLETIONS = 4
 MOST_TOKENS = 1000
 _MOST_MEDIA = 3
 _MOST_CHARACTERS = 1500
 
 
 def of_training(rollouts: Rollouts, tokenizer: Any, count: int) -> list[Excerpt]:
-    """Some groups. Those with pictures on this rank come first, and of them those that have credit to show."""
+    """Some groups. Those with images on this rank come first, and of them those that have credit to show."""
     credited = rollouts.token_advantage.any(dim=1).tolist()
     groups = rollouts.groups()
     order = sorted(groups, key=lambda i: (rollouts.prompts[i].remote, not any(credited[row] for row in groups[i])))
@@ -31,9 +31,9 @@ def of_evaluation(rollouts: Rollouts, tokenizer: Any, count: int) -> list[Excerp
 
 
 def of_prediction(prompt: Prompt, completions: Sequence[str]) -> Excerpt:
-    """Answers that come as text alone."""
-    answers = [{"text": _shortened(text)} for text in completions[:MOST_ANSWERS]]
-    return _question(prompt) | {"answers": answers, "sampled": len(completions)}
+    """Completions that come as text alone."""
+    shown = [{"text": _shortened(text)} for text in completions[:MOST_COMPLETIONS]]
+    return _question(prompt) | {"answers": shown, "sampled": len(completions)}
 
 
 def _question(prompt: Prompt) -> Excerpt:
@@ -42,24 +42,24 @@ def _question(prompt: Prompt) -> Excerpt:
         "id": _shortened(str(sample.id)),
         "question": _shortened(sample.question),
         "reference": None if sample.answer is None else _shortened(str(sample.answer)),
-        "pictures": [picture for preview in prompt.previews[:_MOST_MEDIA] for picture in pictures(preview)],
+        "pictures": [image for preview in prompt.previews[:_MOST_MEDIA] for image in data_uris(preview)],
         "more_media": len(sample.images) + len(sample.videos) - len(prompt.previews[:_MOST_MEDIA]),
     }
 
 
 def _group(rollouts: Rollouts, index: int, rows: list[int], tokenizer: Any, credited: bool) -> Excerpt:
-    """Different answers, spread from the best to the worst."""
+    """Distinct completions, spread from the best to the worst."""
     rewards = rollouts.reward.nan_to_num(-float("inf")).tolist()
     alike: dict[tuple[str, float], list[int]] = {}
     for row in sorted(rows, key=lambda row: -rewards[row]):
         alike.setdefault((rollouts.texts[row], rewards[row]), []).append(row)
     kinds = list(alike.values())
-    places = sorted({round(place * (len(kinds) - 1) / (MOST_ANSWERS - 1)) for place in range(MOST_ANSWERS)})
-    answers = [_answer(rollouts, kinds[i][0], tokenizer, credited) | {"times": len(kinds[i])} for i in places]
-    return _question(rollouts.prompts[index]) | {"answers": answers, "sampled": len(rows)}
+    places = sorted({round(place * (len(kinds) - 1) / (MOST_COMPLETIONS - 1)) for place in range(MOST_COMPLETIONS)})
+    shown = [_completion(rollouts, kinds[i][0], tokenizer, credited) | {"times": len(kinds[i])} for i in places]
+    return _question(rollouts.prompts[index]) | {"answers": shown, "sampled": len(rows)}
 
 
-def _answer(rollouts: Rollouts, row: int, tokenizer: Any, credited: bool) -> dict[str, Any]:
+def _completion(rollouts: Rollouts, row: int, tokenizer: Any, credited: bool) -> dict[str, Any]:
     length = int(rollouts.lengths[row])
     tokens, special = token_texts(tokenizer, rollouts.completion_ids[row, :length].tolist())
     left_out, half = max(0, length - MOST_TOKENS), MOST_TOKENS // 2

@@ -18,7 +18,7 @@ _MOST_LINES = 6
 _CHARTS = {
     "Reward": r"(train|val)/reward",
     "Entropy": r"(train|val)/entropy|train/entropy_target",
-    "Answer length": r"(train|val)/length",
+    "Completion length": r"(train|val)/length",
     "Validation": r"val/pass@\d+",
     "Each reward": r"train/reward/[^/]+",
     "Seconds a step": r"time/.+",
@@ -30,17 +30,17 @@ _HEADLINES = {
     "test/reward": "Test reward",
     "train/reward": "Training reward",
     "train/entropy": "Entropy",
-    "train/length": "Answer length",
+    "train/length": "Completion length",
 }
 
 
 class _Panel:
-    """One step's answers, as HTML."""
+    """One step's completions, as HTML."""
 
     def __init__(self, excerpts: list[Excerpt]) -> None:
         self.excerpts = excerpts
         self.most_entropy = max((_largest(each, "entropy") for each in excerpts), default=0.0)
-        self._html = render("answers.html", excerpts=excerpts, largest=_largest, gap_at=MOST_TOKENS // 2)
+        self._html = render("completions.html", excerpts=excerpts, largest=_largest, gap_at=MOST_TOKENS // 2)
 
     def __html__(self) -> str:
         """Tells Jinja that this has been escaped."""
@@ -53,14 +53,14 @@ class History:
 
     Attributes:
         curves: Each metric, by its name.
-        training: Answers by step: the first, the newest, and a few spread between.
-        evaluation: Held-out answers by step: the first and the newest.
+        training: Completions by step: the first, the newest, and a few spread between.
+        evaluation: Held-out completions by step: the first and the newest.
     """
 
     curves: dict[str, Curve] = field(default_factory=dict)
     training: dict[int, list[Excerpt]] = field(default_factory=dict)
     evaluation: dict[int, list[Excerpt]] = field(default_factory=dict)
-    _drawn: list[_Panel] = field(default_factory=list, repr=False)
+    _rendered: list[_Panel] = field(default_factory=list, repr=False)
 
     def add_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         for name, value in metrics.items():
@@ -80,8 +80,8 @@ class History:
     def state(self) -> dict[str, Any]:
         """As plain values. Excerpts never change, so they need no copying."""
         curves = {name: vars(curve) | {"points": list(curve.points)} for name, curve in self.curves.items()}
-        answers = {"training": dict(self.training), "evaluation": dict(self.evaluation)}
-        return {"curves": curves, **answers, "format_version": FORMAT_VERSION}
+        excerpts = {"training": dict(self.training), "evaluation": dict(self.evaluation)}
+        return {"curves": curves, **excerpts, "format_version": FORMAT_VERSION}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "History":
@@ -99,7 +99,7 @@ class History:
         others = [chart(name, {"last": rest[name]}, run["step"]) for name in sorted(rest)] if self.training else []
         training = {step: self._panel(excerpts) for step, excerpts in self.training.items()}
         evaluation = {step: self._panel(excerpts) for step, excerpts in self.evaluation.items()}
-        self._drawn = [*training.values(), *evaluation.values()]
+        self._rendered = [*training.values(), *evaluation.values()]
         return render(
             "report.html",
             run=run,
@@ -110,12 +110,12 @@ class History:
             phases=self._phases(),
             training=training,
             evaluation=evaluation,
-            entropy_scale=max([0.05, *(panel.most_entropy for panel in self._drawn)]),
+            entropy_scale=max([0.05, *(panel.most_entropy for panel in self._rendered)]),
         )
 
     def _panel(self, excerpts: list[Excerpt]) -> _Panel:
-        """Long answers are most of a page's cost, so each step's are drawn once."""
-        return next((panel for panel in self._drawn if panel.excerpts is excerpts), None) or _Panel(excerpts)
+        """Long completions are most of a page's cost, so each step's are rendered once."""
+        return next((panel for panel in self._rendered if panel.excerpts is excerpts), None) or _Panel(excerpts)
 
     def _phases(self) -> list[dict[str, Any]]:
         """Each phase's mean seconds, and its share of the time that steps took."""
@@ -139,9 +139,9 @@ def _order(name: str) -> tuple[Any, ...]:
 def _label(title: str, name: str) -> str:
     if name == "train/entropy_target":
         return "target"
-    return name.partition("/")[0] if title in ("Reward", "Entropy", "Answer length") else name.rpartition("/")[2]
+    return name.partition("/")[0] if title in ("Reward", "Entropy", "Completion length") else name.rpartition("/")[2]
 
 
 def _largest(excerpt: Excerpt, name: str) -> float:
-    values = (abs(value) for answer in excerpt["answers"] for value in answer.get(name, ()))
+    values = (abs(value) for each in excerpt["answers"] for value in each.get(name, ()))
     return max(filter(math.isfinite, values), default=0.0)

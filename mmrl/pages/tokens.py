@@ -1,4 +1,4 @@
-"""An answer as the pieces of text that a page shades."""
+"""A completion as the pieces of text that a page shades."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,7 @@ from mmrl.utils.token_offsets import token_ends
 
 
 def token_texts(tokenizer: Any, ids: Sequence[int]) -> tuple[list[str], list[int]]:
-    """What each token wrote, and the places of the special tokens, which are given by name.
+    """What each token wrote, and the indices of the special tokens, which are given by name.
 
     A character that takes several tokens goes to the last of them, and the others are empty.
     """

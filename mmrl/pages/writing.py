@@ -30,8 +30,8 @@ def write_whole(path: Path, text: str) -> None:
         temporary.write_text(text, "utf-8")
 
 
-def pictures(preview: Preview) -> list[dict[str, Any]]:
-    """Each picture as a data URI, with its time if it is a frame."""
+def data_uris(preview: Preview) -> list[dict[str, Any]]:
+    """Each image as a data URI, with its time if it is a frame."""
     return [
         {"uri": f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}", "time": time}
         for jpeg, time in zip_longest(preview.jpegs, preview.times)

@@ -34,7 +34,7 @@ def advice(
         room = max(share, weights) - excess
         if room <= weights:
             yield (
-                f"vLLM's weights take {weights / GIB:.1f} GiB, which leaves it no cache beside the trainer. Raise "
+                f"vLLM's weights take {weights / GIB:.1f} GiB, which leaves it no KV cache beside the trainer. Raise "
                 "--model.sampler.tensor_parallel_size, or sample on other GPUs with VLLMServerSampler."
             )
         elif excess > 0 or share <= weights:
@@ -44,7 +44,7 @@ def advice(
     elif isinstance(sampler, NativeSampler) and any(name in over for name in _SAMPLING):
         yield (
             "Sampling takes too much. Lower --model.sampler.max_answers, or --model.micro_batch_tokens, which bounds "
-            "the prompts that are read at once."
+            "the prompts that are prefilled at once."
         )
     elif any(name in over for name in _SAMPLING):
         yield "Handing the weights to the sampler takes too much. Shard over more GPUs, or use --model.lora.rank 16."
@@ -55,7 +55,7 @@ def advice(
         else:
             yield (
                 f"A micro-batch takes too much in: {', '.join(passes)}. Lower --model.micro_batch_tokens. One always "
-                "holds a prompt and an answer, so beyond that, shorten those."
+                "holds a prompt and a completion, so beyond that, shorten those."
             )
 
 

@@ -166,7 +166,7 @@ _inferred: dict[Any, Any] = {}
 
 
 def _infer(op: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """The layout of each result, from torch's meta kernel. Every layer asks the same, so the answers are kept."""
+    """The layout of each result, from torch's meta kernel. Every layer asks the same, so they are cached."""
     key = (op.func, _key(args), tuple(kwargs), _key(kwargs.values()))
     if key not in _inferred:
         placed = {"device": "meta"} if "device" in kwargs or op.factory else {}

@@ -10,7 +10,7 @@ from mmrl.planning.fake import Operation
 
 aten = torch.ops.aten
 
-# Matrix products over each pair of a query and a key. The backward pass works the scores out again.
+# Matrix products over each pair of a query and a key. The backward pass recomputes the scores.
 _PRODUCTS = {
     aten._flash_attention_forward: 2,
     aten._efficient_attention_forward: 2,

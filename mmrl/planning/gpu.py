@@ -1,4 +1,4 @@
-"""A simulated GPU: torch's operators run on fake tensors, and are entered in a ledger."""
+"""A simulated GPU: torch's operators run on fake tensors, and are counted in a ledger."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -124,14 +124,14 @@ class _Operators(TorchDispatchMode):
         if op.packet in EMPTY:
             return
         cost.device_ops += op.packet is not aten._local_scalar_dense
-        cost.host_syncs += _waits(op, args, kwargs, tensors, placed)
+        cost.host_syncs += _syncs(op, args, kwargs, tensors, placed)
         if op.heavy:
             cost.flops += flops_of(op, args, kwargs, result)
         elif "c10d" in op.func.namespace:
             cost.sent += bytes_sent(op, args, result)
 
 
-def _waits(op: Operation, args: Any, kwargs: Any, tensors: list[Tensor], placed: list[bool]) -> bool:
+def _syncs(op: Operation, args: Any, kwargs: Any, tensors: list[Tensor], placed: list[bool]) -> bool:
     if op.packet in _INDEXING:  # a mask's count is read back, and indices on the host are copied over
         masked = any(index is not None and index.dtype == torch.bool for index in args[1])
         return masked or any(not on and each.ndim > 0 for each, on in zip(tensors, placed, strict=True))
@@ -156,7 +156,7 @@ class _Transfers(TorchFunctionMode):
         if "device" in kwargs and _is_gpu(kwargs["device"]) and self._is_plain(result):
             if func is torch.empty:
                 self.ledger.hold(result)
-            self._arrived(result, waits=func in (torch.tensor, torch.as_tensor))
+            self._arrived(result, syncs=func in (torch.tensor, torch.as_tensor))
         return result
 
     def _device(self, func: Any, args: Sequence[Any], kwargs: Any) -> torch.device:
@@ -178,7 +178,7 @@ class _Transfers(TorchFunctionMode):
             moved = func(*args, **kwargs)
             pixels = tensor.dtype == torch.uint8 and tensor.numel() > SMALL
             moved = fake(moved.shape, moved.dtype) if pixels else moved.clone()
-        self._arrived(moved, waits="non_blocking" not in kwargs)
+        self._arrived(moved, syncs="non_blocking" not in kwargs)
         return moved
 
     def _cpu(self, func: Any, args: Sequence[Any], kwargs: Any) -> Tensor:
@@ -192,7 +192,7 @@ class _Transfers(TorchFunctionMode):
     def _new_tensor(self, func: Any, args: Sequence[Any], kwargs: Any) -> Tensor:
         result = func(*args, **kwargs)
         if self.ledger.holds(args[0]):
-            self._arrived(result, waits=True)
+            self._arrived(result, syncs=True)
         return result
 
     def _read(self, copy: Any) -> Tensor:
@@ -201,11 +201,11 @@ class _Transfers(TorchFunctionMode):
         with self._unentered():
             return copy()
 
-    def _arrived(self, tensor: Tensor, waits: bool) -> None:
+    def _arrived(self, tensor: Tensor, syncs: bool) -> None:
         if not self.ledger.holds(tensor):
             self.ledger.hold(tensor)
             self.ledger.cost.device_ops += 1
-            self.ledger.cost.host_syncs += waits
+            self.ledger.cost.host_syncs += syncs
 
     @contextmanager
     def _unentered(self) -> Iterator[None]:

@@ -19,7 +19,7 @@ class Cost:
         peak: The most bytes that tensors hold at once.
         flops: Those of matrix products and attention.
         device_ops: Operators that the host launches. Views and allocations launch nothing.
-        host_syncs: Times that the host waits for the device.
+        host_syncs: Host syncs with the device.
         sent: Bytes that this GPU sends to the others.
     """
 
@@ -43,7 +43,7 @@ class Ledger:
 
     Attributes:
         held: The bytes in use now.
-        cost: Where work is entered now.
+        cost: Where work is counted now.
         phases: The cost of each phase that has run.
     """
 
@@ -78,7 +78,7 @@ class Ledger:
 
     @contextmanager
     def apart(self) -> Iterator[Cost]:
-        """Enter the work of this block in a cost of its own, and nowhere else."""
+        """Count the work of this block in a cost of its own, and nowhere else."""
         outer, self.cost = self.cost, Cost(self.held)
         try:
             yield self.cost
@@ -87,7 +87,7 @@ class Ledger:
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        """Enter the work of this block under a name. That of a phase within it is left to that phase."""
+        """Count the work of this block under a name. That of a phase within it is left to that phase."""
         total = self.phases[name]
         with self.apart() as cost:
             yield

@@ -66,7 +66,7 @@ def make_plan(trainer: Trainer, module: GRPO, data: Any, workload: Workload, dev
     phases = simulate_step(trainer, module, batches, workload, device)
     assumed = (
         f"{data.batch_size} prompt{'s' * (data.batch_size > 1)} of {len(prompt):,} tokens{_media(prompt)}, "
-        f"each with {module.sampling.group_size} answers of {length:,}"
+        f"each with {module.sampling.group_size} completions of {length:,}"
     )
     changes = list(advice(trainer, module, sampler, phases, device))
     return Plan(phases, device, assumed, list(_not_run(module, sampler, device.capacity)), changes)
@@ -74,7 +74,7 @@ def make_plan(trainer: Trainer, module: GRPO, data: Any, workload: Workload, dev
 
 def _media(prompt: Prompt) -> str:
     vision = int(prompt.vision_mask.sum())
-    return f" ({vision:,} for {'a clip' if prompt.sample.videos else 'an image'})" if vision else ""
+    return f" ({vision:,} for {'a video' if prompt.sample.videos else 'an image'})" if vision else ""
 
 
 def _not_run(module: GRPO, sampler: Sampler, capacity: int) -> Iterator[str]:

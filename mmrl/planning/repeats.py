@@ -1,4 +1,4 @@
-"""Runs work of one shape once, and enters its cost again each time that it comes back."""
+"""Runs work of one shape once, and counts its cost again each time that it repeats."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,15 +16,14 @@ T = TypeVar("T")
 
 
 class Repeats:
-    """Each method takes the function that it stands before, and then that function's arguments.
+    """Each method takes the function that it wraps, and then that function's arguments.
 
     Args:
-        ledger: Where costs are entered.
-        last_differs: Whether an update's last micro-batch does more than the others, as when copies of the model add
-            their gradients up.
+        ledger: Where costs are counted.
+        last_differs: Whether an update's last micro-batch does more than the others, as when gradients are all-reduced.
 
     Attributes:
-        skipped: How many times work was entered and not run.
+        skipped: How many times work was counted and not run.
     """
 
     def __init__(self, ledger: Ledger, last_differs: bool) -> None:
@@ -47,7 +46,7 @@ class Repeats:
         return result
 
     def encode(self, encode: Callable[..., Sequence[Tensor]], model: Any, units: Sequence[Tensor]) -> Sequence[Tensor]:
-        """The tower, where it needs no gradient."""
+        """The vision encoder, where it needs no gradient."""
         if torch.is_grad_enabled():
             return encode(model, units)
         key = ("encode", model, *(unit.shape for unit in units))
@@ -112,12 +111,10 @@ class Repeats:
         )
 
     def _keep_features(self, policy: Policy, rollouts: Rollouts) -> None:
-        """The tower's output outlasts a pass, and a later pass may find it. So the tower sees every micro-batch."""
+        """Vision features outlast a pass, and a later pass may reuse them. So the encoder sees every micro-batch."""
         with self.ledger.apart():
             prompts = [rollouts.prompts[index] for index in rollouts.groups()]
-        if policy.vision_encoder:
+        if encoder := policy.vision_encoder:
             with torch.no_grad():
                 policy._set_mode()
-                policy.vision_encoder(
-                    [prompt for prompt in prompts if not any(each.transient for each in prompt.media)]
-                )
+                encoder([prompt for prompt in prompts if not any(each.transient for each in prompt.media)])

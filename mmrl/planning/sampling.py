@@ -1,4 +1,4 @@
-"""Samplers for the simulated GPU. Each does what it can of the real one's work, and then makes the answers up."""
+"""Samplers for the simulated GPU. Each does what it can of the real one's work, and returns dummy completions."""
 
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
@@ -26,7 +26,7 @@ def stand_in(sampler: Sampler, workload: Workload, repeats: Repeats, capacity: i
         return _Native(workload, sampler, repeats)
     if isinstance(sampler, VLLMSampler):
         return _Engine(workload, sampler, int(sampler.gpu_memory_utilization * capacity))
-    return _Engine(workload, None, 0) if isinstance(sampler, VLLMServerSampler) else _MadeUp(workload)
+    return _Engine(workload, None, 0) if isinstance(sampler, VLLMServerSampler) else _Dummy(workload)
 
 
 def engine_weights(policy: Policy, sampler: VLLMSampler, precision: str) -> int:
@@ -39,7 +39,7 @@ def _engine_dtype(precision: str) -> str:
     return "float32" if precision == "32-true" else "bfloat16"
 
 
-class _MadeUp(Sampler):
+class _Dummy(Sampler):
     def __init__(self, workload: Workload) -> None:
         self.workload = workload
 
@@ -52,7 +52,7 @@ class _MadeUp(Sampler):
         return self.workload.completions(policy, prompts, sampling)
 
 
-class _Engine(_MadeUp):
+class _Engine(_Dummy):
     """Gathers the weights as for vLLM. An engine on the same GPU is a block of memory, of the size that it is given."""
 
     def __init__(self, workload: Workload, shared: VLLMSampler | None, share: int) -> None:
@@ -79,8 +79,8 @@ def _block(size: int) -> torch.Tensor:
     return torch.empty(size // 4, dtype=torch.float32)
 
 
-class _Native(_MadeUp):
-    """Runs the prompts and the first token of each wave, and enters that token's cost for each of the others."""
+class _Native(_Dummy):
+    """Runs each decode batch's prefill and first decode step, and counts that step's cost for each later one."""
 
     def __init__(self, workload: Workload, sampler: NativeSampler, repeats: Repeats) -> None:
         super().__init__(workload)
@@ -102,13 +102,13 @@ class _Native(_MadeUp):
         def step(batch: DecodeBatch) -> None:
             self.repeats.once(("token", len(batch.completions), sampling.temperature), lambda: real_step(batch))
             lengths[batch] = lengths.get(batch, 1) + 1
-            if lengths[batch] in (2, length):  # an answer goes on to its length, whatever was drawn
+            if lengths[batch] in (2, length):  # a completion runs to its length, whatever was sampled
                 with self.repeats.ledger.apart():
                     batch.feeding.fill_(lengths[batch] < length)
 
         with patch.object(DecodeBatch, "step", step):
-            drawn = self.sampler(policy, prompts, sampling, signals)
+            sampled = self.sampler(policy, prompts, sampling, signals)
         with self.repeats.ledger.apart():
             completions = super().__call__(policy, prompts, sampling)
-            completions.signals = {name: torch.zeros_like(completions.old_logp) for name in drawn.signals}
+            completions.signals = {name: torch.zeros_like(completions.old_logp) for name in sampled.signals}
         return completions

@@ -40,7 +40,7 @@ def simulate_step(
         trainer: Has the run's strategy and ranks, on the CPU.
         module: Has loaded no weights. It cannot be used afterwards.
         batches: One for training, and one for validation if the run has that.
-        workload: Makes up the answers.
+        workload: Makes up the completions.
         device: What each rank runs on.
     """
     count = trainer.num_nodes * trainer.num_devices
@@ -82,7 +82,7 @@ def _weightless(module: GRPO, name: str, dtype: torch.dtype | str, **_: Any) -> 
 
 
 def _alternating(completions: Any) -> list[Score]:
-    """In the place of a reward. No group ties, so every answer is learnt from."""
+    """In the place of a reward. No group ties, so every completion is learnt from."""
     return [Score(float(number % 2), tokens={}) for number in range(len(completions))]
 
 
@@ -120,7 +120,7 @@ class _Instruments(Callback):
             self._wrap(owner, method, partial(self._in_phase, phase))
 
     def _wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-        if hasattr(owner, name) or name != "encode":  # a model without an adapter has no tower of its own
+        if hasattr(owner, name) or name != "encode":  # a model without an adapter has no vision encoder of its own
             self.patches.enter_context(patch.object(owner, name, partial(wrapper, getattr(owner, name))))
 
     def _in_phase(self, phase: str, work: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Made-up prompts and answers, as large as a run's settings allow."""
+"""Dummy prompts and completions, as large as a run's settings allow."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -24,10 +24,10 @@ class Workload:
     """What stands in for the data.
 
     Attributes:
-        media_size: The width and height of each prompt's one image, or of its clip's frames, before the processor
+        media_size: The width and height of each prompt's one image, or of its video's frames, before the processor
             resizes them. They shrink until the prompt is within its limit. None is text alone.
         text_tokens: A prompt's other tokens, the chat template's included.
-        answer_tokens: The length of every answer. Default: the longest allowed.
+        answer_tokens: The length of every completion. Default: the longest allowed.
     """
 
     media_size: tuple[int, int] | None = (1920, 1080)
@@ -38,7 +38,7 @@ class Workload:
         at_least_one(text_tokens=self.text_tokens, answer_tokens=self.answer_tokens)
 
     def prompt(self, preparer: Preparer, clip_reader: Any = None) -> Prompt:
-        """A prompt with an image, or with a clip if there is a DataModule's reader of clips."""
+        """A prompt with an image, or with a video if there is a DataModule's reader of videos."""
         limit, scale, words = preparer.max_prompt_tokens, 1.0, self.text_tokens
         alphabet = _alphabet(preparer.adapter.tokenizer)
         fitted = False
@@ -57,7 +57,7 @@ class Workload:
                 room = limit - (len(prompt) - vision)
                 require(
                     room > 0 and scale > 0.05,
-                    f"The made-up prompt has {len(prompt)} tokens, {vision} of them for media, over the limit of "
+                    f"The dummy prompt has {len(prompt)} tokens, {vision} of them for media, over the limit of "
                     f"{limit}. Lower --text_tokens, or raise --model.max_prompt_tokens.",
                 )
                 scale *= min(0.98, (room / vision) ** 0.5)
@@ -74,7 +74,7 @@ class Workload:
         return [], [Clip(frames, [frame / (reader.fps or 1) for frame in range(count)], reader.max_pixels)]
 
     def completions(self, policy: Policy, prompts: Sequence[Prompt], sampling: Sampling) -> Rollouts:
-        """A group of answers to each prompt, which differ and are all equally long."""
+        """A group of completions for each prompt, which differ and are all equally long."""
         tokenizer = policy.adapter.tokenizer
         alphabet = torch.tensor(_alphabet(tokenizer))
         shape = (len(prompts) * sampling.group_size, self.answer_tokens or sampling.max_new_tokens)
@@ -90,7 +90,7 @@ class Workload:
 
 
 def unlike(prompt: Prompt, count: int) -> list[Prompt]:
-    """Copies of a prompt that share its pixels, and which the policy takes for different pictures."""
+    """Copies of a prompt that share its pixels, and which the policy takes for different images."""
     return [
         replace(
             prompt,

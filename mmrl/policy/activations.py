@@ -1,4 +1,4 @@
-"""Passes that show a model's last hidden states or its attention. They take no gradient, and need gathered weights."""
+"""No-grad forward passes that return last hidden states or attention. FSDP weights must be gathered."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -24,17 +24,17 @@ _BLOCK_QUERIES = 512
 
 
 def in_float32(device: torch.device) -> torch.autocast:
-    """Within this, mixed precision leaves matrix products alone."""
+    """Disable autocast."""
     return torch.autocast(device.type, enabled=False)
 
 
 @dataclass
 class Trace:
-    """The last layer along one answer.
+    """The last hidden states of one completion.
 
     Attributes:
-        row: The answer's row in the rollouts.
-        hidden: The output head's input, from the prompt's last token to the answer's. Place t predicts token t.
+        row: The completion's row in the rollouts.
+        hidden: The LM head's input, from the prompt's last token to the completion's. Position t predicts token t.
         states: What ``policy.path.project`` turns into each token's logits.
     """
 
@@ -45,7 +45,7 @@ class Trace:
 
 @torch.no_grad()
 def traces(policy: Policy, rollouts: Rollouts, rows: Sequence[int]) -> Iterator[Trace]:
-    """A trace for each of these answers that is not empty. One micro-batch of them exists at a time."""
+    """A trace for each non-empty completion, one micro-batch at a time."""
     path = policy.path
     for members, groups in _micro_batches(policy, rollouts, rows):
         if isinstance(path, SharedPrefixPath):
@@ -72,14 +72,14 @@ def _plain_trace(policy: Policy, row: int, group: Group) -> Trace:
 
 @dataclass
 class Attention:
-    """What a run of tokens attends to, as the mean over heads and some layers.
+    """A segment's attention weights, averaged over heads and some layers.
 
-    Fused kernels return no weights, so they are worked out again from queries and keys, a few rows at a time.
+    Fused kernels return no weights, so they are recomputed from queries and keys, a few rows at a time.
 
     Attributes:
-        queries: For each layer, those of the run.
-        keys: For each layer, those of all that the run can see, in pieces. The run's own come last.
-        scale: The factor on the scores.
+        queries: For each layer, those of the segment.
+        keys: For each layer, those of the segments that it attends to. Its own come last.
+        scale: The softmax scale.
     """
 
     queries: list[Float[Tensor, "query head dim"]]
@@ -112,9 +112,9 @@ class Attention:
 def attentions(
     policy: Policy, rollouts: Rollouts, rows: Sequence[int], layers: Collection[int]
 ) -> Iterator[tuple[Attention, dict[int, Attention]]]:
-    """A prompt's attention, and by row that of its answers that are not empty. A large group comes in parts.
+    """A prompt's attention, and by row that of its non-empty completions. A large group comes in parts.
 
-    All that is kept is the queries and keys of these layers, for one micro-batch.
+    Only these layers' queries and keys are kept, for one micro-batch.
     """
     if not isinstance(policy.path, SharedPrefixPath):
         raise ConfigError("Attention can be read on the shared-prefix path alone. Take --model.share_prefix false out.")
@@ -141,7 +141,7 @@ class _Watcher:
             self.scale = scale
 
     def of(self, *runs: int) -> Attention:
-        """That of the last of these runs, which sees them all."""
+        """The attention of the last of these segments over all of them."""
         queries = [query[runs[-1]] for query, _ in self.seen]
         return Attention(queries, [[key[run] for run in runs] for _, key in self.seen], self.scale)
 

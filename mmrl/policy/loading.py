@@ -1,4 +1,4 @@
-"""Loads processors and models by name, and says plainly why when it cannot."""
+"""Loads processors and models by name, with clear errors."""
 
 import inspect
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ from mmrl.scaling.sharding import Sharding
 from mmrl.utils.errors import ConfigError, brief, require, suggestion
 
 _EXAMPLE = "such as Qwen/Qwen2.5-VL-3B-Instruct"
-# A processor gets frames that are chosen already, so its own settings for that would do nothing.
+# Frames are sampled before the processor, so these settings would do nothing.
 _FRAME_SETTINGS = ("do_sample_frames", "fps", "max_frames", "min_frames", "num_frames")
 # Checkpoints that were saved with transformers of early 2025, such as Video-R1's, name these.
 _REMOVED_IMAGE_PROCESSORS = ("Qwen2_5_VLImageProcessor", "Qwen2_5_VLImageProcessorFast")
@@ -140,7 +140,7 @@ def load_sharded_policy(
     ranks: Ranks,
     frozen: bool,
 ) -> Policy:
-    """Only rank 0 reads the weights, in the type they are stored in, and hands them out a tensor at a time."""
+    """Rank 0 alone reads the weights, in their stored dtype, and broadcasts them a tensor at a time."""
     with ranks.together():
         source = load_policy(model_name, adapter, options, "auto") if ranks.rank == 0 else None
     generation_config = ranks.gather(source and source.model.generation_config)[0]

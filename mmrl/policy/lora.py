@@ -17,13 +17,13 @@ _ADAPTER = "default"
 
 @dataclass
 class LoRA:
-    """Train a low-rank change to linear layers, and nothing else. The reference is then the model without it.
+    """Train low-rank adapters on linear layers, and nothing else. The reference is the model without them.
 
     Attributes:
-        rank: The rank of each change.
-        alpha: The change is scaled by alpha / rank.
-        targets: The last part of the layers' names, such as q_proj. Default: every linear layer but the output head.
-            Layers of the vision tower count only if it is not frozen.
+        rank: The rank of each adapter.
+        alpha: An adapter's output is scaled by alpha / rank.
+        targets: The last part of the layers' names, such as q_proj. Default: every linear layer but the LM head.
+            Layers of the vision encoder count only if it is not frozen.
     """
 
     rank: int = 16
@@ -51,7 +51,7 @@ def add_adapters(model: Any, lora: LoRA, seed: int) -> None:
             f"Choose among {', '.join(dict.fromkeys(layers.values()))}.",
         )
     names = [name for name, kind in layers.items() if not lora.targets or kind in lora.targets]
-    # Drawn on the CPU, whatever device Lightning builds on: each has a stream of its own. peft then moves them.
+    # Initialised on the CPU, since each device has its own RNG. peft then moves them.
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
         torch.default_generator.manual_seed(seed)
         inject_adapter_in_model(LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=names), model, _ADAPTER)  # type: ignore[arg-type]
@@ -75,7 +75,7 @@ def adapters_off(model: nn.Module) -> Iterator[None]:
 
 
 def merged_weights(model: nn.Module, dtype: torch.dtype | None = None) -> Iterator[tuple[str, Tensor]]:
-    """The weights under the base model's names, whole, a bucket at a time. Every rank must go through them all.
+    """The full weights under the base model's names, a bucket at a time. Every rank must exhaust this.
 
     Each rank merges its own rows and casts them to ``dtype``, if given, before they are gathered. An adapter is added
     to a copy of its weight, since adding and then removing it in bf16 would not give the base back.

@@ -1,4 +1,4 @@
-"""A transformers model as a policy: it scores answers, and decodes them for a sampler."""
+"""A transformers model as a policy: it scores completions, and decodes them for a sampler."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -32,7 +32,7 @@ from mmrl.scaling.sharding import gathered
 from mmrl.utils.devices import is_accelerator, upload
 from mmrl.utils.errors import require
 
-# What any pass can measure on its way.
+# The signals that any forward pass can return.
 PASS_SIGNALS = LOGP, ENTROPY, SIMILARITY = "logp", "entropy", "visual_similarity"
 
 T = TypeVar("T")
@@ -55,7 +55,7 @@ class PolicyOptions:
 
 @dataclass
 class Scores:
-    """What a pass found for each answer token."""
+    """Per-token results of a forward pass."""
 
     logp: Float[Tensor, "batch token"]
     signals: dict[str, Float[Tensor, "batch token"]] = field(default_factory=dict)
@@ -82,9 +82,8 @@ class Policy(nn.Module):
         self.path: Path = PlainPath(model, adapter)
         if isinstance(adapter, FamilyAdapter) and options.share_prefix is not False:
             model.get_decoder().set_attn_implementation(ATTENTION)
-            self.vision_encoder = VisionEncoder(
-                model, adapter, options.freeze_vision, int(options.feature_cache_gb * 2**30)
-            )
+            budget = int(options.feature_cache_gb * 2**30)
+            self.vision_encoder = VisionEncoder(model, adapter, options.freeze_vision, budget)
             self.path = SharedPrefixPath(
                 model, self.vision_encoder, options.micro_batch_tokens, options.speedups.recompute_activations
             )
@@ -98,7 +97,7 @@ class Policy(nn.Module):
             )
             enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
             enable({"use_reentrant": False})
-            model.disable_input_require_grads()  # only the reentrant kind needs it, and it would wake a frozen tower
+            model.disable_input_require_grads()  # only reentrant checkpointing needs it
 
     def _freeze(self) -> None:
         head = self.model.get_output_embeddings()
@@ -108,7 +107,7 @@ class Policy(nn.Module):
             module.requires_grad_(not self.options.freeze_embeddings)
 
     def share_with(self, policy: "Policy") -> None:
-        """As the other's reference, use its copy of all that it does not train."""
+        """As this policy's reference, share its frozen weights and vision features."""
         self.kernels = policy.kernels
         if not self.sharded:
             frozen = {name: value for name, value in policy.named_parameters() if not value.requires_grad}
@@ -126,18 +125,18 @@ class Policy(nn.Module):
 
     @property
     def layers_gathered(self) -> bool:
-        """False while each block must be gathered as it runs."""
+        """False while each decoder layer is all-gathered as it runs."""
         return not any(isinstance(weight, DTensor) for weight in self.model.get_decoder().parameters())
 
     @property
     def compute_dtype(self) -> torch.dtype:
-        """That of the matrix products, within a pass."""
+        """The dtype of matmuls in a forward pass."""
         if torch.is_autocast_enabled(self.device.type):
             return torch.get_autocast_dtype(self.device.type)
         return self.model.get_input_embeddings().weight.dtype
 
     def gathered(self) -> AbstractContextManager[None]:
-        """Within this, ranks may decode and measure as each needs. Every rank must enter it, and only once."""
+        """Gather all weights, so that ranks can run independently. Every rank must enter it, and only once."""
         return gathered(self)
 
     @contextmanager
@@ -153,13 +152,13 @@ class Policy(nn.Module):
             self.forget_features()
 
     def named_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """The weights under transformers' names, whole and with LoRA merged. Every rank must go through them all."""
+        """The full weights under transformers' names, with LoRA merged. Every rank must exhaust this."""
         return merged_weights(self.model)
 
     def token_budget(self, prompts: Sequence[Prompt]) -> int:
-        """The most tokens in a call of ``score`` that has more than one answer."""
+        """The most tokens in a call of ``score`` that has more than one completion."""
         if self.sharded and not self.path.shares_prefix:
-            return 0  # the plain path calls each block once for each answer, and ranks must make equally many calls
+            return 0  # the plain path calls each layer once per completion, and all ranks must make as many calls
         return token_budget(self.options.micro_batch_tokens, prompts, self.device)
 
     def micro_batches(self, rollouts: Rollouts) -> list[list[int]]:
@@ -173,15 +172,13 @@ class Policy(nn.Module):
             return work()
         # Ranks must have gradients for the same weights, even if one of them has only text.
         language = {*self.model.get_decoder().parameters(), *self.model.get_output_embeddings().parameters()}
-        vision_encoder = [
-            weight for weight in self.model.parameters() if weight.requires_grad and weight not in language
-        ]
-        nothing = 0 * sum(weight.flatten()[0] for weight in vision_encoder)
+        vision = [weight for weight in self.model.parameters() if weight.requires_grad and weight not in language]
+        nothing = 0 * sum(weight.flatten()[0] for weight in vision)
         with self.model.get_input_embeddings().register_forward_hook(lambda _, __, output: output + nothing):
             return work()
 
     def score(self, rollouts: Rollouts, signals: Sequence[str] = ()) -> Scores:
-        """Score the sampled ids in one forward, under the distribution that they were drawn from."""
+        """Score the sampled ids in one forward, under the distribution that they were sampled from."""
         found = self(lambda: self._score(rollouts, signals))
         return Scores(found[LOGP], {name: found[name] for name in signals})
 
@@ -192,7 +189,7 @@ class Policy(nn.Module):
             return torch.cat([chosen, entropy(logp)[:, None]], dim=1) if ENTROPY in signals else chosen
 
         mask = rollouts.completion_mask
-        tokens, may_end = rollouts.completion_ids[mask], _may_end(rollouts)  # these wait for the device, so go first
+        tokens, may_end = rollouts.completion_ids[mask], _may_end(rollouts)  # these sync, so go first
         states, similarity = self.states(rollouts, SIMILARITY in signals)
         values = in_chunks(reduce, states, tokens, may_end)
         found = dict(zip((LOGP, ENTROPY), values.unbind(1), strict=False))
@@ -202,7 +199,7 @@ class Policy(nn.Module):
 
     def states(
         self, rollouts: Rollouts, similarity: bool = False
-    ) -> tuple[Float[Tensor, "answer_token width"], Float[Tensor, "answer_token"] | None]:
+    ) -> tuple[Float[Tensor, "completion_token width"], Float[Tensor, "completion_token"] | None]:
         """What the path gives for each token, in the order of ``completion_mask.nonzero()``."""
         groups = rollouts.groups()
         ids, lengths = rollouts.completion_ids.cpu(), rollouts.lengths.tolist()
@@ -221,13 +218,13 @@ class Policy(nn.Module):
     def distribution(
         self, states: Float[Tensor, "token width"], may_end: Bool[Tensor, "token"], temperature: float
     ) -> Float[Tensor, "token vocabulary"]:
-        """The log-probabilities that these states predict."""
+        """The log-probs that these states predict."""
         logits = self.path.project(states)
         return self.vocabulary(logits, may_end, temperature, overwrite=logits is not states)
 
     @torch.no_grad()
     def measure(self, rollouts: Rollouts, signals: Sequence[str] = ()) -> Scores:
-        """Score any number of answers without gradient, a micro-batch at a time."""
+        """Score any number of completions without gradients, a micro-batch at a time."""
         blank = torch.zeros_like(rollouts.completion_ids, dtype=torch.float32)
         scores = Scores(blank, {name: blank.clone() for name in signals})
         for rows in self.micro_batches(rollouts):
@@ -256,12 +253,12 @@ class Policy(nn.Module):
     def decoder(
         self, prompts: Sequence[Prompt], sampling: Sampling, similarity: bool, compiled: bool = False
     ) -> Decoder:
-        """Run the prompts, ready for a sampler. The plain path takes one prompt at a time."""
+        """Prefill the prompts for a sampler. The plain path takes one prompt at a time."""
         self._set_mode()
         return self.path.decoder(prompts, sampling.group_size, sampling.max_new_tokens, similarity, compiled)
 
     def forget_features(self, everything: bool = False) -> None:
-        """Drop the tower's output for this step, or all of it."""
+        """Drop this step's cached vision features, or all of them."""
         if self.vision_encoder:
             self.vision_encoder.forget(everything)
 
@@ -274,14 +271,13 @@ class Policy(nn.Module):
             error = partial(attention_error, self.model.config, self.device, dtype)
             varlen = self.kernels.allow("varlen_attention", dtype, error, TOLERANCE[dtype])
         self.path.use_varlen(varlen)
-        self.kernels.log_once(
-            f"Attention: packed rows, by {kernel_name(dtype) if varlen else 'SDPA for each segment'}."
-        )
+        kernel = kernel_name(dtype) if varlen else "SDPA for each segment"
+        self.kernels.log_once(f"Attention: packed rows, by {kernel}.")
 
     def _set_mode(self) -> None:
         self._choose_attention()
         # Dropout would make the passes disagree, so all run in eval mode. transformers checkpoints a layer only
-        # while it is training, so that flag is raised on the layers themselves and on none of their parts.
+        # while it is training, so that flag is set on the layers themselves and on none of their parts.
         self.model.eval()
         if self.options.gradient_checkpointing and torch.is_grad_enabled():
             for module in self.model.modules():
@@ -300,5 +296,5 @@ class Policy(nn.Module):
         return self
 
 
-def _may_end(rollouts: Rollouts) -> Bool[Tensor, "answer_token"]:
+def _may_end(rollouts: Rollouts) -> Bool[Tensor, "completion_token"]:
     return rollouts.completion_mask.nonzero()[:, 1] >= rollouts.sampling.min_new_tokens

@@ -1,4 +1,4 @@
-"""How close an answer token's hidden states lie to those of the vision tokens."""
+"""The cosine similarity of a completion token's hidden states to the vision tokens'."""
 
 from collections.abc import Sequence
 
@@ -11,10 +11,10 @@ from mmrl.utils.devices import upload
 
 
 class SimilarityMeter:
-    """The mean cosine between each answer token and its prompt's vision tokens, over all layers.
+    """The mean cosine between each completion token and its prompt's vision tokens, over all layers.
 
     The mean of the cosines is one dot product with the mean unit vision vector. So a layer leaves one vector per
-    prompt behind, and its hidden states need not be kept. That vector also serves later passes that hold answer
+    prompt, and its hidden states need not be kept. That vector also serves the decode steps, which have completion
     tokens alone, as decoding does. A prompt without vision tokens gives 0.
 
     Args:
@@ -26,7 +26,7 @@ class SimilarityMeter:
         self.centres: list[Float[Tensor, "prompt dim"]] = []
 
     def start(self, vision_of: Int[Tensor, "token"], completion_of: Int[Tensor, "token"], device: torch.device) -> None:
-        """Begin a pass, given on the CPU the prompt that each token is a vision token of, or an answer to, or -1."""
+        """Begin a pass. For each token, on the CPU: the prompt whose vision or completion token it is, or -1."""
         vision, completions = (vision_of >= 0).nonzero()[:, 0], (completion_of >= 0).nonzero()[:, 0]
         owner = vision_of[vision]
         self.vision, self.vision_owner = upload(vision, device), upload(owner, device)
@@ -47,13 +47,13 @@ class SimilarityMeter:
         self.total += (normalize(hidden[self.completions].float()) * centre[self.answer_owner]).sum(dim=1)
         self.depth += 1
 
-    def result(self) -> Float[Tensor, "answer_token"]:
-        """The similarity of each answer token in the pass."""
+    def result(self) -> Float[Tensor, "completion_token"]:
+        """The similarity of each completion token in the pass."""
         return self.total / self.depth
 
     def of_step(
         self, layers: Sequence[Float[Tensor, "row 1 dim"]], completion_of: Int[Tensor, "row"]
     ) -> Float[Tensor, "row"]:
-        """That of a step of decoding. It is so small that working on each layer would cost more than the arithmetic."""
+        """The similarity in a decode step. Layers are stacked, since kernel launches would dominate."""
         hidden = normalize(torch.stack(list(layers)).flatten(1, 2).float(), dim=2)
         return (hidden * torch.stack(self.centres)[:, completion_of]).sum(dim=2).mean(dim=0)

@@ -1,4 +1,4 @@
-"""Runs the vision tower once for each distinct picture."""
+"""Runs the vision encoder once for each distinct image."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from mmrl.policy.adapters import FamilyAdapter
 from mmrl.records.prompt import Prompt
 from mmrl.utils.devices import is_accelerator, upload
 
-# Bounds the tower's activations: it takes about this many pixels in one call.
+# Bounds the activations: the encoder takes about this many pixels in one call.
 _PIXELS_ON_A_CPU, _PIXELS_ON_A_GPU = 2**18, 2**24
 
 Key = tuple[bytes, ...]
@@ -19,16 +19,16 @@ Features = Float[Tensor, "token level dim"]
 
 
 class VisionEncoder:
-    """The tower's output for a list of prompts, computed only where it is not known already.
+    """The vision encoder's features for a list of prompts, with a cache.
 
-    Media are cut into the units that the tower encodes independently, and a unit is known by its content.
-    Output is kept on the device for the rest of a step. A frozen tower's output is also kept in host memory for
+    Media are split into the units that are encoded independently, and a unit is keyed by its content.
+    Features stay on the device for the rest of a step. A frozen encoder's are also kept in host memory for
     later epochs, until the budget is full. Nothing is evicted: epochs visit every record, so eviction only loses hits.
 
     Args:
         model: The whole vision-language model.
         adapter: Its family's adapter.
-        frozen: Whether the tower's weights stay as they are.
+        frozen: Whether the encoder is frozen.
         budget: Bytes of host memory for later epochs.
     """
 
@@ -88,7 +88,7 @@ class VisionEncoder:
         return [features for call in calls for features in self.adapter.encode(self.model, call)]
 
     def forget(self, everything: bool = False) -> None:
-        """Drop this step's output, and if the weights were replaced, the stored output too."""
+        """Drop this step's features, and if the weights were replaced, the stored ones too."""
         self.this_step.clear()
         if everything:
             self.stored.clear()

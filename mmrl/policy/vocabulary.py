@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from mmrl.utils.devices import is_accelerator
 from mmrl.utils.errors import require
 
-# Tokens projected onto the vocabulary at once. A GPU takes twice as many, since each chunk reads the whole head.
+# Tokens projected onto the vocabulary at once. A GPU takes twice as many, since each chunk reads the whole LM head.
 CHUNK_TOKENS = 512
 # Finite, so that a banned token adds 0 * log p = 0 to an entropy.
 _BANNED_LOGIT = -1e9
@@ -29,7 +29,7 @@ def control_tokens(tokenizer: Any, config: Any) -> dict[int, str]:
 
 
 class Vocabulary(nn.Module):
-    """Turns logits into log-probabilities, with control tokens and ids beyond the tokenizer banned."""
+    """Turns logits into log-probs, with control tokens and ids beyond the tokenizer banned."""
 
     banned_ids: Int[Tensor, "banned"]
     eos_ids: Int[Tensor, "end"]
@@ -40,7 +40,7 @@ class Vocabulary(nn.Module):
         banned = [*control_tokens(tokenizer, model.config), *range(len(tokenizer), size)]
         listed = model.generation_config.eos_token_id
         ends = {*(listed if isinstance(listed, list) else [listed]), tokenizer.eos_token_id} - {None}
-        require(bool(ends), "The model names no end token. Set eos_token_id in its generation_config.json.")
+        require(bool(ends), "The model names no EOS token. Set eos_token_id in its generation_config.json.")
         self.register_buffer("banned_ids", torch.tensor([i for i in banned if i < size]).long(), persistent=False)
         self.register_buffer("eos_ids", torch.tensor(sorted(ends)), persistent=False)
 
@@ -69,7 +69,7 @@ def entropy(logp: Float[Tensor, "token vocabulary"]) -> Float[Tensor, "token"]:
 def in_chunks(reduce: Callable[..., Tensor], *per_token: Tensor) -> Tensor:
     """Run a function that goes through the vocabulary on a few tokens at a time.
 
-    Its logits are dropped after each chunk and made again in the backward pass, so a pass holds one chunk at most.
+    Its logits are dropped after each chunk and recomputed in the backward pass, so a pass holds one chunk at most.
     Those of the last chunk, which the backward pass needs first, are kept.
     """
     size = CHUNK_TOKENS * (2 if is_accelerator(per_token[0].device) else 1)

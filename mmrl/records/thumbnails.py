@@ -1,4 +1,4 @@
-"""Small pictures of a prompt's media, for the pages that show answers beside them."""
+"""Thumbnails of a prompt's media, for the HTML pages."""
 
 import io
 from dataclasses import dataclass
@@ -19,12 +19,12 @@ def size_of(item: Image.Image | Clip) -> tuple[int, int]:
 
 @dataclass
 class Preview:
-    """An image, or a few of a clip's frames.
+    """An image, or a few of a video's frames.
 
     Attributes:
         size: The width and height of the original, upright.
-        jpegs: The pictures.
-        times: For a clip, the seconds of each picture. Empty for an image.
+        jpegs: The thumbnails.
+        times: For a video, each frame's time in seconds. Empty for an image.
     """
 
     size: tuple[int, int]

@@ -1,4 +1,4 @@
-"""Samplers draw a group of answers to each prompt."""
+"""Samplers generate a group of completions for each prompt."""
 
 from mmrl.samplers.base import Sampler
 from mmrl.samplers.em_inf import EMInfSampler

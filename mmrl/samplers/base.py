@@ -28,14 +28,14 @@ class SamplerRun(Protocol):
 
 
 class Sampler(ABC):
-    """Draws answers. It ignores the sampling defaults that a checkpoint ships."""
+    """Generates completions. It ignores the sampling defaults that a checkpoint ships."""
 
     def check(self, module: SamplerRun) -> None:
         """Raise a ``ConfigError`` if it cannot work with the module's other options. No weights are loaded yet."""
         return
 
     def serving(self, policy: Policy, ranks: Ranks) -> AbstractContextManager[None]:
-        """Make ready to sample from the weights as they now are. Every rank enters this, and calls within it."""
+        """Prepare to sample from the current weights. Every rank enters this, and calls within it."""
         return policy.gathered()
 
     def close(self) -> None:
@@ -46,7 +46,7 @@ class Sampler(ABC):
     def __call__(
         self, policy: Policy, prompts: Sequence[Prompt], sampling: Sampling, signals: Collection[str] = ()
     ) -> Rollouts:
-        """Answer each prompt ``sampling.group_size`` times.
+        """Generate ``sampling.group_size`` completions for each prompt.
 
         Args:
             policy: The policy to sample from.

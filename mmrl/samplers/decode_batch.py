@@ -1,4 +1,4 @@
-"""Answers that are decoded together, a token each at every step."""
+"""A batch of completions that are decoded together."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -16,8 +16,8 @@ from mmrl.records.rollouts import Sampling
 from mmrl.utils.devices import is_accelerator, upload
 from mmrl.utils.seeds import generator
 
-# On a GPU the host looks for finished answers once in this many tokens, and keeps a power of two of rows.
-_TOKENS_BETWEEN_WAITS = 16
+# On a GPU the host looks for finished completions once in this many tokens, and keeps a power of two of rows.
+_TOKENS_BETWEEN_SYNCS = 16
 _FEWEST_ROWS = 8
 # What a step allocates for each row and token of the vocabulary, with room for the sorting of top-p.
 BYTES_PER_LOGIT = 48
@@ -26,15 +26,15 @@ Choice = Callable[[Float[Tensor, "row vocabulary"], Float[Tensor, "row"]], Int[T
 
 
 class DecodeBatch:
-    """All its state is on the device, and ``step`` changes it in place. So a step can be traced, and replayed.
+    """All its state is on the device, and ``step`` changes it in place. So a step can be compiled and captured.
 
     Args:
         policy: The policy to sample from.
-        prompts: The prompts, which are run at once.
+        prompts: The prompts, which are prefilled at once.
         sampling: Lengths, temperature and seed.
-        choose: From log-probabilities and uniform draws to tokens.
+        choose: From log-probs and uniform random numbers to tokens.
         similarity: Whether to measure each token's visual similarity.
-        compiled: Whether to compile the model's blocks.
+        compiled: Whether to compile the decoder layers.
         replayed: Whether to replay steps as a CUDA graph.
     """
 
@@ -52,26 +52,26 @@ class DecodeBatch:
         self.sampling, self.choose, self.similarity = sampling, choose, similarity
         # A single row would be compiled afresh, outside the start-up check.
         self.compiled, self.replayed = compiled and len(prompts) * sampling.group_size > 1, replayed
-        streams = [generator(sampling.seed, p.seed, answer) for p in prompts for answer in range(sampling.group_size)]
-        draws = torch.stack([torch.rand(sampling.max_new_tokens, generator=s, dtype=torch.float32) for s in streams])
-        self.draws = upload(draws, self.device)
+        streams = [generator(sampling.seed, p.seed, index) for p in prompts for index in range(sampling.group_size)]
+        uniform = torch.stack([torch.rand(sampling.max_new_tokens, generator=s, dtype=torch.float32) for s in streams])
+        self.uniform = upload(uniform, self.device)
         kinds = {"ids": torch.long, "mask": torch.bool, LOGP: torch.float32, ENTROPY: torch.float32}
         kinds |= {SIMILARITY: torch.float32} if similarity else {}
-        self.found = {name: torch.zeros_like(self.draws, dtype=dtype) for name, dtype in kinds.items()}
-        self.completions = torch.arange(len(draws))  # of each row, on the CPU
+        self.found = {name: torch.zeros_like(self.uniform, dtype=dtype) for name, dtype in kinds.items()}
+        self.completions = torch.arange(len(uniform))  # of each row, on the CPU
         self.rows = upload(self.completions, self.device)
         self.position = self.rows.new_zeros(1)
         self.tokens = torch.zeros_like(self.rows)
         self.going = torch.ones_like(self.rows, dtype=torch.bool)
-        # A token's similarity is read where it is the input, so an answer's last token is then fed too.
+        # A token's similarity is read where it is the input, so a completion's last token is then fed too.
         self.feeding = self.going.clone()
         self.decoder = policy.decoder(prompts, sampling, similarity, self.compiled)
         self.width = self.decoder.logits.shape[1]
         self._extend(self.decoder.logits)
 
     def run(self) -> dict[str, Tensor]:
-        """Ids, mask, log-probabilities and signals, each ``[answer, max_new_tokens]``."""
-        between = _TOKENS_BETWEEN_WAITS if is_accelerator(self.device) else 1
+        """Ids, mask, log-probs and signals, each ``[completion, max_new_tokens]``."""
+        between = _TOKENS_BETWEEN_SYNCS if is_accelerator(self.device) else 1
         step = self._stepper()
         with any_size() if self.compiled else nullcontext():
             for length in range(1, self.sampling.max_new_tokens):
@@ -87,7 +87,7 @@ class DecodeBatch:
         return self.found
 
     def step(self) -> None:
-        """Feed each row's last token, and draw its next."""
+        """Feed each row's last token, and sample its next."""
         logits = self._feed()
         self.position += 1
         self._extend(logits)
@@ -105,7 +105,7 @@ class DecodeBatch:
     def _extend(self, logits: Float[Tensor, "row vocabulary"]) -> None:
         sampling, here = self.sampling, (self.rows, self.position)
         logp = self.vocabulary(logits, self.position >= sampling.min_new_tokens, sampling.temperature, overwrite=True)
-        tokens = self.choose(logp, self.draws[here]) if sampling.temperature else logp.argmax(dim=1)
+        tokens = self.choose(logp, self.uniform[here]) if sampling.temperature else logp.argmax(dim=1)
         self.tokens.copy_(tokens.where(self.going, 0))
         self.found["ids"][here] = self.tokens
         self.found["mask"][here] = self.going

@@ -19,7 +19,7 @@ from mmrl.utils.errors import require
 class EMInfSampler(NativeSampler):
     """Take a few steps of Adam on each token's logits, against ``H(q) + kl_coef KL(q0 || q)``, and then sample.
 
-    This follows the authors' code, but each answer stops by itself. The temperature applies afterwards: theirs is 0.1.
+    As in the authors' code, but each completion stops by itself. The temperature applies afterwards: theirs is 0.1.
     It is for validation, testing and prediction alone.
 
     Args:
@@ -27,7 +27,7 @@ class EMInfSampler(NativeSampler):
         learning_rate: Adam's rate.
         kl_coef: The weight of the pull back to the model's own distribution, q0.
         threshold: No step is taken once the entropy is below this, in nats.
-        max_answers: About how many answers are decoded at once. Default: as for ``NativeSampler``.
+        max_answers: About how many completions are decoded at once. Default: as in ``NativeSampler``.
     """
 
     _replayable = False
@@ -55,8 +55,8 @@ class EMInfSampler(NativeSampler):
         super().check(module)
         require(
             module.trainer.state.fn != "fit",
-            "EMInfSampler does not draw from the policy, so its answers cannot be trained on. Use it with mmrl "
-            "validate, test or predict.",
+            "EMInfSampler does not sample from the policy, so its completions cannot be trained on. Use it with "
+            "mmrl validate, test or predict.",
         )
         require(
             module.val_sampling.temperature > 0,
@@ -69,9 +69,9 @@ class EMInfSampler(NativeSampler):
         self._temperature = sampling.temperature
         return super().__call__(policy, prompts, sampling, signals)
 
-    def _choose(self, logp: Float[Tensor, "live vocabulary"], draws: Float[Tensor, "live"]) -> Int[Tensor, "live"]:
+    def _choose(self, logp: Float[Tensor, "live vocabulary"], uniform: Float[Tensor, "live"]) -> Int[Tensor, "live"]:
         logits = self._sharpen(logp * self._temperature)
-        return super()._choose((logits / self._temperature).log_softmax(dim=1), draws)
+        return super()._choose((logits / self._temperature).log_softmax(dim=1), uniform)
 
     @torch.enable_grad()
     def _sharpen(self, start: Float[Tensor, "live vocabulary"]) -> Float[Tensor, "live vocabulary"]:

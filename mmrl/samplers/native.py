@@ -21,28 +21,28 @@ from mmrl.scaling.ranks import Ranks
 from mmrl.utils.devices import free_memory
 from mmrl.utils.errors import MMRLError, require
 
-# The shares of free memory that a wave may take, and that a sharded model's gathered weights may.
-_FOR_A_WAVE, _FOR_THE_WEIGHTS = 0.7, 0.5
-_ANSWERS_IF_MEMORY_IS_UNKNOWN = 128
-# A draw first picks a block of this many tokens, since a running sum over the whole vocabulary is slow on a GPU.
+# The shares of free memory that a decode batch may take, and that a sharded model's gathered weights may.
+_FOR_A_BATCH, _FOR_THE_WEIGHTS = 0.7, 0.5
+_ROWS_IF_MEMORY_IS_UNKNOWN = 128
+# Sampling first picks a block of this many tokens, since a cumsum over the whole vocabulary is slow on a GPU.
 _BLOCK = 512
 
 
 class NativeSampler(Sampler):
-    """Runs each prompt once, decodes many prompts' answers together, and drops answers as they end.
+    """Prefills each prompt once, decodes many prompts' completions together, and drops those that finish.
 
-    Each answer has its own random stream, so it does not depend on what else is in the batch. The log-probabilities
-    it reports are those before ``top_k`` and ``top_p``, and so compare directly with the trainer's.
+    Each completion has its own seed, so it does not depend on the rest of the batch. Its log-probs are those
+    before ``top_k`` and ``top_p``, and so compare directly with the trainer's.
 
     Args:
         top_k: Sample from this many of the likeliest tokens. 0 is off.
         top_p: Sample from the fewest likeliest tokens that hold this much probability. 1 is off.
-        max_answers: About how many answers are decoded at once. Default: what fits in a GPU's free memory, or else 128.
-        gather_weights: Under FSDP, hold all the weights on each rank while sampling. Otherwise each block is gathered
+        max_answers: About how many completions to decode at once. Default: what fits in free GPU memory, or else 128.
+        gather_weights: Under FSDP, hold all the weights on each rank while sampling. Otherwise each layer is gathered
             for each token, which is far slower. Default: if they fit in half of the free memory.
     """
 
-    # Whether ``_choose`` never waits for the device, and so can be part of a CUDA graph.
+    # Whether ``_choose`` has no host sync, and so can be part of a CUDA graph.
     _replayable = True
 
     def __init__(
@@ -64,7 +64,7 @@ class NativeSampler(Sampler):
             gather = all(ranks.gather(free is None or size <= _FOR_THE_WEIGHTS * free))
             if not gather:
                 policy.kernels.log_once(
-                    "Native sampling gathers each block for each token, since the whole model does not fit. That is "
+                    "Native sampling gathers each layer for each token, since the whole model does not fit. That is "
                     "very slow: use vLLM with tensor parallelism."
                 )
         return policy.gathered() if gather else in_lockstep(policy, ranks)
@@ -77,7 +77,7 @@ class NativeSampler(Sampler):
             return Rollouts.empty(sampling, policy.device)
         with patched_linears(policy.model, policy.device) if policy.options.speedups.decode_linear else nullcontext():
             way = fastest_way(policy, self._choose, self._replayable)
-            size = self._prompts_in_a_wave(policy, prompts, sampling)
+            size = self._prompts_per_batch(policy, prompts, sampling)
             parts = [
                 DecodeBatch(
                     policy, prompts[start : start + size], sampling, self._choose, SIMILARITY in signals, *way
@@ -104,20 +104,20 @@ class NativeSampler(Sampler):
             signals={**whole, LOGP: logp.clone()},
         )
 
-    def _prompts_in_a_wave(self, policy: Policy, prompts: Sequence[Prompt], sampling: Sampling) -> int:
+    def _prompts_per_batch(self, policy: Policy, prompts: Sequence[Prompt], sampling: Sampling) -> int:
         if not policy.path.shares_prefix:
             return 1
         free = free_memory(policy.device)
         if self.max_answers or free is None:
-            return max(1, (self.max_answers or _ANSWERS_IF_MEMORY_IS_UNKNOWN) // sampling.group_size)
-        blocks, head = policy.model.get_decoder().layers, policy.model.get_output_embeddings()
-        slot = 2 * sum(block.self_attn.k_proj.out_features for block in blocks) * policy.compute_dtype.itemsize
-        answer = sampling.max_new_tokens * slot + head.out_features * BYTES_PER_LOGIT
-        fitting = max(1, int(_FOR_A_WAVE * free) // (max(map(len, prompts)) * slot + sampling.group_size * answer))
-        return math.ceil(len(prompts) / math.ceil(len(prompts) / fitting))  # waves of one size
+            return max(1, (self.max_answers or _ROWS_IF_MEMORY_IS_UNKNOWN) // sampling.group_size)
+        layers, head = policy.model.get_decoder().layers, policy.model.get_output_embeddings()
+        slot = 2 * sum(layer.self_attn.k_proj.out_features for layer in layers) * policy.compute_dtype.itemsize
+        row = sampling.max_new_tokens * slot + head.out_features * BYTES_PER_LOGIT
+        fitting = max(1, int(_FOR_A_BATCH * free) // (max(map(len, prompts)) * slot + sampling.group_size * row))
+        return math.ceil(len(prompts) / math.ceil(len(prompts) / fitting))  # batches of one size
 
-    def _choose(self, logp: Float[Tensor, "live vocabulary"], draws: Float[Tensor, "live"]) -> Int[Tensor, "live"]:
-        """Invert the cumulative distribution at uniform draws."""
+    def _choose(self, logp: Float[Tensor, "live vocabulary"], uniform: Float[Tensor, "live"]) -> Int[Tensor, "live"]:
+        """Invert the cumulative distribution at uniform random numbers."""
         probabilities = logp.exp()
         if self.top_k or self.top_p < 1:
             ranked, order = probabilities.topk(min(self.top_k or logp.shape[1], logp.shape[1]), dim=1)
@@ -127,17 +127,17 @@ class NativeSampler(Sampler):
         if short := -logp.shape[1] % _BLOCK:
             probabilities = pad(probabilities, (0, short))
         blocks = probabilities.unflatten(1, (-1, _BLOCK))
-        block, within = _invert(blocks.sum(dim=2), draws[:, None])
+        block, within = _invert(blocks.sum(dim=2), uniform[:, None])
         token, _ = _invert(blocks.gather(1, block[:, :, None].expand(-1, -1, _BLOCK))[:, 0], within)
         return (block * _BLOCK + token)[:, 0].clamp(max=logp.shape[1] - 1)
 
 
 def _invert(
-    masses: Float[Tensor, "live item"], draws: Float[Tensor, "live 1"]
+    masses: Float[Tensor, "live item"], uniform: Float[Tensor, "live 1"]
 ) -> tuple[Int[Tensor, "live 1"], Float[Tensor, "live 1"]]:
-    """The item that each draw in [0, 1) falls on, and how far into it."""
+    """The item that each number in [0, 1) falls on, and how far into it."""
     # In float32 the rounding of a long sum can give a banned token a sliver. Apple's GPUs have no float64.
     ends = masses.cumsum(dim=1, dtype=torch.float32 if masses.is_mps else torch.float64)
-    targets = draws * ends[:, -1:]
+    targets = uniform * ends[:, -1:]
     chosen = torch.searchsorted(ends, targets, right=True).clamp(max=masses.shape[1] - 1)
     return chosen, (1 - (ends.gather(1, chosen) - targets) / masses.gather(1, chosen)).clamp(0, 1 - 2**-23)

@@ -1,7 +1,6 @@
-"""Deals answers out to ranks and their micro-batches, so that no rank waits long for another.
+"""Assigns completions to ranks and micro-batches, so that no rank waits long for another.
 
-Under FSDP, ranks meet at every block of every micro-batch. So it is the micro-batches that must be equal, and not only
-each rank's total.
+Under FSDP, ranks sync at every decoder layer. So the micro-batches must be equal, and not only each rank's total.
 """
 
 from bisect import bisect_left
@@ -18,12 +17,12 @@ _STEP = 0.005
 
 @dataclass
 class Work:
-    """What some answers to one prompt cost.
+    """The token cost of some completions of one prompt.
 
     Attributes:
         holder: The rank that has the prompt's pixels, and is therefore tried first.
-        shared: The tokens that each micro-batch with any of these answers runs once.
-        answers: The further tokens of each answer, by its row.
+        shared: The tokens that each micro-batch with any of these completions runs once.
+        completions: The further tokens of each completion, by its row.
     """
 
     holder: int
@@ -39,14 +38,14 @@ def balance(groups: Sequence[Work], ranks: int, budget: int) -> list[list[list[i
     """For each rank, equally many micro-batches of rows, the largest first. Some may be empty.
 
     They are as few as the budget allows, and then as small as they can be. One is over the budget only if it has a
-    single answer.
+    single completion.
     """
     groups = sorted(groups, key=lambda group: -group.tokens)
     total, completions = sum(group.tokens for group in groups), sum(len(group.completions) for group in groups)
     if not completions:
         return [[] for _ in range(ranks)]
     fill = cache(lambda count, limit: _fill(groups, ranks, count, limit))
-    counts = range(1, ceil(completions / ranks) + 1)  # the last gives each answer its own
+    counts = range(1, ceil(completions / ranks) + 1)  # the last gives each completion its own
     count = counts[bisect_left(counts, True, key=lambda count: fill(count, budget) is not None)]
     mean = total / (ranks * count)
     longest = max(group.shared + max(group.completions.values()) for group in groups)

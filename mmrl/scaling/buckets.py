@@ -1,4 +1,4 @@
-"""Makes many sharded tensors whole with few collectives, and holds a bucket of them at most."""
+"""All-gathers many sharded tensors with few collectives, one bucket at a time."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,7 +11,7 @@ BUCKET_BYTES = 2**29
 
 
 def whole_in_buckets(parts: Iterable[tuple[Tensor, Tensor]]) -> Iterator[Tensor]:
-    """Each tensor whole, in order. Every rank must go through them all.
+    """Each full tensor, in order. Every rank must exhaust this.
 
     Args:
         parts: This rank's rows of each tensor, with a weight of the same shape that FSDP shards in the same way. If

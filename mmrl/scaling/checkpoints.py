@@ -142,7 +142,7 @@ def read_index(path: Path, weights_only: bool | None = None) -> dict[str, Any]:
             "state_dict. If you trust it, pass --weights_only false."
         ) from error
     except (OSError, RuntimeError) as error:
-        raise ConfigError(f"Cannot read the checkpoint {path}: it is none, or is cut. {_FIX}") from error
+        raise ConfigError(f"Cannot read the checkpoint {path}: it is truncated, or is not one. {_FIX}") from error
     require(isinstance(checkpoint, dict) and "mmrl" in checkpoint, f"{path} was not written by mmrl. {_FIX}")
     check_format(checkpoint["mmrl"]["format_version"], "The checkpoint")
     return checkpoint

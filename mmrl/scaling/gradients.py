@@ -16,7 +16,7 @@ from mmrl.scaling.sharding import local
 
 @contextmanager
 def accumulating(strategy: Any, policy: nn.Module, last: bool) -> Iterator[None]:
-    """One micro-batch. Copies of the model add their gradients up only after the last."""
+    """One micro-batch. Gradients are all-reduced only after the last."""
     if isinstance(policy, FSDPModule):
         policy.set_requires_all_reduce(last)
     with nullcontext() if last else getattr(strategy, "block_backward_sync", nullcontext)():

@@ -1,4 +1,4 @@
-"""Passes without gradient over a sharded policy, which hold its root unit and two blocks at most."""
+"""No-grad forward passes of a sharded policy, which hold its root unit and at most two decoder layers."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -16,9 +16,9 @@ from mmrl.scaling.sharding import layers_of, root_gathered
 def in_lockstep(policy: nn.Module, ranks: Ranks) -> Iterator[None]:
     """Within this, each rank may run the policy without gradient as often as it needs, and use ``ranks`` in between.
 
-    A block's weights come from all ranks, so a rank announces each pass. One that waits in an exchange, or at the end
-    of this block, serves the pass: it gathers and frees each block in turn, and computes nothing. A pass therefore
-    starts only when every rank has a pass of its own or is waiting. Every rank must enter this, and a fault in it
+    A layer's weights come from all ranks, so a rank announces each pass. One that waits in an exchange, or at the end
+    of this context, serves the pass: it gathers and frees each layer in turn, and computes nothing. A pass therefore
+    starts only when every rank has a pass of its own or is waiting. Every rank must enter this, and an error in it
     stops all of them, as in ``Ranks.together``. It does nothing for a policy that is not sharded.
     """
     if not isinstance(policy, FSDPModule):
@@ -26,40 +26,40 @@ def in_lockstep(policy: nn.Module, ranks: Ranks) -> Iterator[None]:
         return
     passes = _Passes(layers_of(policy), ranks)
     with root_gathered(policy), ExitStack() as hooks:
-        for number, block in enumerate(passes.blocks):
-            hooks.enter_context(block.register_forward_pre_hook(partial(passes.reach, number), prepend=True))
+        for number, layer in enumerate(passes.layers):
+            hooks.enter_context(layer.register_forward_pre_hook(partial(passes.reach, number), prepend=True))
         with ranks.serving(passes), ranks.together():
             yield
 
 
 class _Passes:
-    """Makes every pass gather each block once and in order, whichever of them this rank runs."""
+    """Makes every pass gather each layer once and in order, whichever of them this rank runs."""
 
-    def __init__(self, blocks: Sequence[Any], ranks: Ranks) -> None:
-        self.blocks = blocks
+    def __init__(self, layers: Sequence[Any], ranks: Ranks) -> None:
+        self.layers = layers
         self.ranks = ranks
-        self.next = len(blocks)
+        self.next = len(layers)
 
     def reach(self, number: int, *_: Any) -> None:
-        """Gather a block that is about to run, and start on the one after it."""
+        """Gather a layer that is about to run, and prefetch the next."""
         if number < self.next:
             self.ranks.announce_pass()
         self._skip_to(number)
-        self.blocks[number].unshard()
+        self.layers[number].unshard()
         self.next = number + 1
-        if self.next < len(self.blocks):
-            self.blocks[self.next].unshard(async_op=True)
+        if self.next < len(self.layers):
+            self.layers[self.next].unshard(async_op=True)
 
     def start(self) -> None:
-        for block in self.blocks:
-            block.reshard()  # one that raised is still gathered, and would sit this pass out
+        for layer in self.layers:
+            layer.reshard()  # one that raised is still gathered, and would sit this pass out
         self.next = 0
 
     def finish(self) -> None:
-        self._skip_to(len(self.blocks))
+        self._skip_to(len(self.layers))
 
     def _skip_to(self, number: int) -> None:
-        for block in self.blocks[self.next : number]:
-            block.unshard()
-            block.reshard()
+        for layer in self.layers[self.next : number]:
+            layer.unshard()
+            layer.reshard()
         self.next = number

@@ -1,4 +1,4 @@
-"""Values as ranks send them. Tensors travel as their raw bytes, and only what is around them is pickled."""
+"""Serialises what ranks exchange. Tensors travel as their raw bytes, and only what is around them is pickled."""
 
 import io
 import pickle

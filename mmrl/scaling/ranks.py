@@ -1,4 +1,4 @@
-"""What ranks say to each other, outside the model."""
+"""Collectives between ranks, outside the model."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -22,15 +22,15 @@ from mmrl.utils.errors import MMRLError, brief
 T = TypeVar("T")
 
 # What a rank in lock step wants next. The highest goes first.
-_EXCHANGE, _PASS, _FAULT = range(3)
+_EXCHANGE, _PASS, _ERROR = range(3)
 
 
 class OtherRankError(MMRLError):
-    """Another rank met a fault."""
+    """Another rank raised an error."""
 
 
 @dataclass
-class _Fault:
+class _Error:
     message: str
 
 
@@ -47,8 +47,7 @@ class Passes(Protocol):
 class Ranks:
     """All the ranks of a run, which may be one. Every rank must make the same calls, in the same order.
 
-    They talk from host to host, in a gloo group of their own, so a message never waits for the work that is queued on
-    a GPU. All of it goes through ``_deliver``.
+    They use a gloo group of their own, so no message waits for work queued on a GPU. All go through ``_deliver``.
 
     Attributes:
         rank: This rank's number.
@@ -61,7 +60,7 @@ class Ranks:
         self.count = count
         self.timeout = timeout
         self._passes: Passes | None = None
-        self._told: Exception | None = None
+        self._announced: Exception | None = None
 
     def gather(self, value: T) -> list[T]:
         """Each rank's value. Tensors in it must be on the CPU."""
@@ -72,7 +71,7 @@ class Ranks:
         return torch.stack(self.gather(values.detach().cpu())).sum(dim=0).to(values.device)
 
     def join(self, own: Rollouts) -> Rollouts:
-        """The answers of all ranks, in the order of the ranks. Other ranks' prompts come without their pixels."""
+        """The completions of all ranks, in the order of the ranks. Other ranks' prompts come without their pixels."""
         if self.count == 1:
             return own
         parts = []
@@ -82,7 +81,7 @@ class Ranks:
         return replace(concatenate(parts), _tally=own._tally)
 
     def fill_in(self, values: Float[Tensor, "batch token"], mask: Bool[Tensor, "batch token"], own: list[int]) -> None:
-        """Write into ``values`` the rows that other ranks have worked out, and give them this rank's."""
+        """Write into ``values`` the rows that other ranks have computed, and give them this rank's."""
         if self.count > 1:
             for rows, tokens in self.gather((own, values[own][mask[own]].cpu())):
                 values[rows] = values[rows].masked_scatter(mask[rows], upload(tokens, values.device))
@@ -109,7 +108,7 @@ class Ranks:
     def together(self) -> Iterator[None]:
         """If this block raises on one rank, it raises on all, with the cause.
 
-        The fault takes the place of whatever the others wait for next. So the block may use this class, but may run
+        The error takes the place of whatever the others wait for next. So the block may use this class, but may run
         a sharded module only if that is gathered or in lock step.
         """
         try:
@@ -117,10 +116,10 @@ class Ranks:
         except OtherRankError:
             raise
         except Exception as error:
-            if error is not self._told and self.count > 1:  # a block within this one may have told the others
-                self._told = error
-                self._serve(_FAULT)
-                self._exchange(_Fault(str(error) if isinstance(error, MMRLError) else brief(error)))
+            if error is not self._announced and self.count > 1:  # a block within this one may have notified the others
+                self._announced = error
+                self._serve(_ERROR)
+                self._exchange(_Error(str(error) if isinstance(error, MMRLError) else brief(error)))
             raise
         self.gather(None)
 
@@ -138,8 +137,8 @@ class Ranks:
         """Wait until every rank is ready to run a pass or to serve it."""
         assert self._passes is not None
         self._passes.finish()
-        if self._highest(_PASS) == _FAULT:
-            self._unless_fault(self._exchange(None))
+        if self._highest(_PASS) == _ERROR:
+            self._unless_error(self._exchange(None))
         self._passes.start()
 
     def finish_passes(self) -> None:
@@ -149,7 +148,7 @@ class Ranks:
 
     def _send(self, values: list[T]) -> list[T]:
         self._serve(_EXCHANGE)
-        return self._unless_fault(self._deliver(values))
+        return self._unless_error(self._deliver(values))
 
     def _serve(self, wanted: int) -> None:
         if self._passes:
@@ -158,9 +157,9 @@ class Ranks:
                 self._passes.start()
                 self._passes.finish()
 
-    def _unless_fault(self, values: list[T]) -> list[T]:
+    def _unless_error(self, values: list[T]) -> list[T]:
         for rank, each in enumerate(values):
-            if isinstance(each, _Fault):
+            if isinstance(each, _Error):
                 raise OtherRankError(f"Rank {rank} stopped the run: {each.message}")
         return values
 

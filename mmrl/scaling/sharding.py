@@ -21,7 +21,7 @@ class Sharding:
     Attributes:
         mesh: Ranks along its last axis share one copy of the weights.
         device: This rank's device.
-        compute_dtype: What weights are cast to as they are gathered, if not their own type.
+        compute_dtype: What weights are cast to as they are gathered, if not their own dtype.
         cpu_offload: Whether shards, gradients and the optimiser stay in host memory.
     """
 
@@ -33,9 +33,9 @@ class Sharding:
     def apply(self, policy: nn.Module, source: nn.Module | None) -> None:
         """Shard a policy that is on the meta device, and fill it from one that rank 0 alone has loaded.
 
-        Each block of the language model is a unit. All else, the vision tower included, is one more, which stays
-        gathered for a whole pass. So ranks may run the tower and the head any number of times, or not at all.
-        A policy that trains nothing, as the reference, is held in the type that it computes in.
+        Each decoder layer is a unit. All else, the vision encoder included, is the root unit, which stays gathered
+        for a whole pass. So ranks may run the vision encoder and the LM head any number of times, or not at all.
+        A policy that trains nothing, as the reference, is held in its compute dtype.
         """
         if self.compute_dtype and not any(weight.requires_grad for weight in policy.parameters()):
             for weight in policy.parameters():  # and not the buffers, which hold rotary frequencies
@@ -93,7 +93,7 @@ def layers_of(policy: nn.Module) -> list[FSDPModule]:
 
 @contextmanager
 def root_gathered(policy: nn.Module) -> Iterator[None]:
-    """Hold all that is outside the language model's blocks. At the end, every unit is sharded again."""
+    """Hold all that is outside the decoder layers. At the end, every unit is sharded again."""
     with torch.no_grad():
         policy(lambda: None)  # FSDP takes the first unit that runs for the root
     try:
@@ -110,12 +110,12 @@ def root_gathered(policy: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def gathered(policy: nn.Module) -> Iterator[None]:
-    """Hold all the weights on every rank, so that ranks can run the model as often as each needs, without a word."""
+    """Hold all the weights on every rank, so that each can run the model without collectives."""
     if not isinstance(policy, FSDPModule):
         yield
         return
     with root_gathered(policy):
-        for block in layers_of(policy):
-            block.set_reshard_after_forward(False, recurse=False)
-            block.unshard()
+        for layer in layers_of(policy):
+            layer.set_reshard_after_forward(False, recurse=False)
+            layer.unshard()
         yield

@@ -17,11 +17,11 @@ _NOT_SENT = ("prompts", "completion_mask", "token_advantage", "_tally")
 
 @dataclass
 class _Tokens:
-    values: Shaped[Tensor, "answer_token ..."]
+    values: Shaped[Tensor, "completion_token ..."]
 
 
 class Unpadded:
-    """Rollouts that have no credit yet, on the CPU and without padding, pixels or what can be worked out again.
+    """Rollouts that have no credit yet, on the CPU and without padding, pixels or what can be recomputed.
 
     Attributes:
         prompts: The prompts, without their pixels.
@@ -43,7 +43,7 @@ class Unpadded:
         self._fields = _map(strip, {name: value for name, value in fields.items() if name not in _NOT_SENT})
 
     def padded(self, prompts: list[Prompt], device: torch.device) -> Rollouts:
-        """The answers again, to these prompts."""
+        """The padded rollouts, with these prompts."""
         mask, places = upload(self._mask(), device), self._places(device)
 
         def pad(value: Any) -> Any:
@@ -60,7 +60,7 @@ class Unpadded:
     def _mask(self) -> Bool[Tensor, "batch token"]:
         return torch.arange(self._width) < self._lengths[:, None]
 
-    def _places(self, device: torch.device) -> Int[Tensor, "answer_token"]:
+    def _places(self, device: torch.device) -> Int[Tensor, "completion_token"]:
         return upload(self._mask().flatten().nonzero()[:, 0], device)
 
 

@@ -25,7 +25,7 @@ def is_simulated() -> bool:
 
 
 def is_accelerator(device: torch.device) -> bool:
-    """Whether the device runs behind the host, so that each operation and each wait for it has a cost."""
+    """Whether the device is asynchronous, so that kernel launches and host syncs have a cost."""
     return device.type != "cpu" or is_simulated()
 
 
@@ -39,5 +39,5 @@ def free_memory(device: torch.device) -> int | None:
 
 
 def upload(values: Tensor, device: torch.device | str) -> Tensor:
-    """Copy a tensor to the device, without waiting for the work that is queued there."""
+    """Copy a tensor to the device, without a host sync."""
     return values.to(device, non_blocking=torch.device(device).type not in ("cpu", "mps"))  # unsafe to those two

@@ -1,11 +1,11 @@
-"""Faults that the user can fix. The command line prints these without a traceback."""
+"""Errors that the user can fix. The command line prints these without a traceback."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
 
 
 class MMRLError(Exception):
-    """A fault whose message names the cause and the fix."""
+    """An error whose message names the cause and the fix."""
 
 
 class ConfigError(MMRLError, ValueError):
@@ -27,19 +27,19 @@ def require(condition: bool, message: str) -> None:
 
 
 def not_negative(**options: float) -> None:
-    """Refuse any of these options that is below 0, or NaN."""
+    """Reject any of these options that is below 0, or NaN."""
     for name, value in options.items():
         require(value >= 0, f"{name} must be 0 or more, got {value}.")
 
 
 def positive(**options: float) -> None:
-    """Refuse any of these options that is not above 0."""
+    """Reject any of these options that is not above 0."""
     for name, value in options.items():
         require(value > 0, f"{name} must be above 0, got {value}.")
 
 
 def at_least_one(**options: int | None) -> None:
-    """Refuse a count below 1."""
+    """Reject a count below 1."""
     for name, value in options.items():
         require(value is None or value >= 1, f"{name} must be at least 1, got {value}.")
 

@@ -8,7 +8,7 @@ def k3(log_ratio: Float[Tensor, "*shape"], limit: float = 20.0, cap: float | Non
     """``exp(x) - x - 1``, a one-sample estimate of a KL divergence that is never negative.
 
     Args:
-        log_ratio: x, the other distribution's log-probability less that of the one that was sampled.
+        log_ratio: x, the other distribution's log-prob less that of the one that was sampled.
         limit: x is clamped to this size first.
         cap: The most that is returned.
     """

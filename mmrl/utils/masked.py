@@ -1,4 +1,4 @@
-"""Statistics within each answer, or within pools of values. Padding enters none of them, and an empty set gives 0."""
+"""Statistics within each completion, or within pools of values. Padding is ignored, and an empty set gives 0."""
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -32,7 +32,7 @@ def row_softmax(
 def row_top(
     values: Float[Tensor, "batch token"], mask: Bool[Tensor, "batch token"], counts: Int[Tensor, "batch"]
 ) -> Bool[Tensor, "batch token"]:
-    """So many of the largest values of each row. Of two equal ones, the earlier wins."""
+    """The ``counts`` largest values of each row. Of two equal ones, the earlier wins."""
     order = values.where(mask, -torch.inf).argsort(dim=1, descending=True, stable=True)
     return mask & (order.argsort(dim=1) < counts[:, None])
 
@@ -58,28 +58,28 @@ def share_of(counts: Int[Tensor, "*shape"], fraction: float, round_up: bool) -> 
 def pool_mean(
     values: Float[Tensor, "*shape"], mask: Bool[Tensor, "*shape"], pool: Int[Tensor, "*#shape"]
 ) -> Float[Tensor, "*shape"]:
-    """In each place, the mean of the values that have the same number in ``pool``."""
+    """Elementwise, the mean of the values that have the same number in ``pool``."""
     return pooled(values.where(mask, 0), pool, "sum") / pooled(mask.float(), pool, "sum").clamp(min=1)
 
 
 def pool_range(
     values: Float[Tensor, "*shape"], mask: Bool[Tensor, "*shape"], pool: Int[Tensor, "*#shape"]
 ) -> tuple[Float[Tensor, "*shape"], Float[Tensor, "*shape"]]:
-    """In each place, the least and the largest value of its pool."""
+    """Elementwise, the least and the largest value of its pool."""
     low = pooled(values.where(mask, torch.inf), pool, "amin")
     high = pooled(values.where(mask, -torch.inf), pool, "amax")
     return low.where(low <= high, 0), high.where(low <= high, 0)
 
 
 def pool_any(mask: Bool[Tensor, "*shape"], pool: Int[Tensor, "*#shape"]) -> Bool[Tensor, "*shape"]:
-    """In each place, whether any of its pool is true."""
+    """Elementwise, whether any of its pool is true."""
     return pooled(mask.float(), pool, "amax") > 0
 
 
 def pool_std(
     values: Float[Tensor, "*shape"], mask: Bool[Tensor, "*shape"], pool: Int[Tensor, "*#shape"], correction: int = 1
 ) -> Float[Tensor, "*shape"]:
-    """In each place, the standard deviation of its pool. It divides by the count less ``correction``."""
+    """Elementwise, the standard deviation of its pool. It divides by the count less ``correction``."""
     squares = (values - pool_mean(values, mask, pool)).square().where(mask, 0)
     return (pooled(squares, pool, "sum") / (pooled(mask.float(), pool, "sum") - correction).clamp(min=1)).sqrt()
 
@@ -95,7 +95,7 @@ def pool_z(
 
 
 def pooled(values: Float[Tensor, "*shape"], pool: Int[Tensor, "*#shape"], how: str) -> Float[Tensor, "*shape"]:
-    """In each place, the ``sum``, ``amin`` or ``amax`` of its pool."""
+    """Elementwise, the ``sum``, ``amin`` or ``amax`` of its pool."""
     pool = pool.expand_as(values)
     totals = values.new_zeros(int(pool.max()) + 1 if pool.numel() else 0)
     return totals.scatter_reduce(0, pool.flatten(), values.flatten(), how, include_self=False)[pool]

@@ -1,4 +1,4 @@
-"""Random streams that depend on what they are for, and not on batch layout or call order."""
+"""Seeds that depend on their purpose, and not on batch layout or call order."""
 
 from hashlib import blake2b
 

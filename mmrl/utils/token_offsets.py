@@ -1,4 +1,4 @@
-"""Which part of an answer's text each sampled token wrote."""
+"""Maps sampled tokens to character offsets in the completion's text."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,7 @@ from tokenizers.decoders import DecodeStream
 
 
 def token_ends(tokenizer: Any, ids: Sequence[int], text: str) -> list[int]:
-    """For each token, how many characters of ``text`` stand once it is written.
+    """For each token, the offset in ``text`` at which it ends.
 
     The text is never encoded again, since that can give other tokens. A special token writes nothing, and a character
     that takes several tokens is written by the last of them.
@@ -39,7 +39,7 @@ def token_ranges(tokenizer: Any, ids: Sequence[int], text: str) -> list[tuple[in
 
 
 def _progress(tokenizer: Any, ids: Sequence[int], text: str) -> Iterator[tuple[int, bool]]:
-    """After each token, how many characters stand, and whether one more is begun."""
+    """After each token, how many characters are complete, and whether one more is begun."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     stream = DecodeStream(skip_special_tokens=True)
     end = settled_ids = settled_text = 0

@@ -1,1 +1,1 @@
-"""The ways in which a policy runs its model over prompts and answers."""
+"""The ways in which a policy runs its model over prompts and completions."""

@@ -1,4 +1,4 @@
-"""Attention in which a prompt's keys and values are computed once and serve all its answers.
+"""Attention in which a prompt's keys and values are computed once and serve all its completions.
 
 This plugs into transformers' attention registry. A forward that is given a ``layout`` attends as the layout says.
 Any other forward gets ordinary SDPA, so the model still works by itself.
@@ -25,12 +25,12 @@ ATTENTION = "mmrl_shared_prefix"
 
 Queries = Float[Tensor, "token head dim"]
 Keys = Float[Tensor, "token kv_head dim"]
-# Told each layer's number, and the queries, keys and values of the row, and the factor on their scores.
+# Called with each layer's index, the row's queries, keys and values, and the softmax scale.
 Watcher = Callable[[int, Queries, Keys, Keys, float], None]
 
 
 class Layout(Protocol):
-    """Knows which tokens each token may see."""
+    """Decides which tokens each token attends to."""
 
     def attend(self, module: Any, query: Queries, key: Keys, value: Keys, scale: float) -> Queries: ...
 
@@ -58,13 +58,13 @@ AttentionMaskInterface.register(ATTENTION, sdpa_mask)
 class PackedLayout:
     """One unpadded row, in which each segment attends to its lineage.
 
-    With P prompt tokens and G answers of T, that costs P² + GT(P+T) scores, where a dense mask would cost (P+GT)².
+    With P prompt tokens and G completions of T, that costs P² + GT(P+T) scores, where a dense mask would cost (P+GT)².
 
     Args:
         forest: The row's segments.
         device: Where the row is.
         varlen: Whether one variable-length call serves the row. Otherwise each segment has a call of SDPA.
-        watcher: Is shown what each layer attends with.
+        watcher: Gets each layer's queries, keys and values.
     """
 
     def __init__(self, forest: Forest, device: torch.device, varlen: bool, watcher: Watcher | None = None) -> None:
@@ -78,7 +78,7 @@ class PackedLayout:
 
 
 class _InOneCall:
-    """Each segment is a sequence, whose keys are copies of its lineage's. The backward pass makes the copies again."""
+    """Each segment is a sequence, whose keys are copies of its lineage's. The backward pass recomputes those."""
 
     def __init__(self, forest: Forest, device: torch.device) -> None:
         queries = [forest.lengths[lineage[-1]] for lineage in forest.lineages]
@@ -116,7 +116,7 @@ class _BySegment:
         shape = len(query), len(key)
         if len(key) > len(query) and shape not in self.masks:
             self.masks[shape] = query.new_full(shape, -torch.inf).triu(len(key) - len(query) + 1)
-        if not query.is_cpu:  # a GPU's kernel that takes a mask does not let heads share keys
+        if not query.is_cpu:  # a GPU's kernel that takes a mask has no grouped-query attention
             key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
         query, key, value = (states[None].transpose(1, 2) for states in (query, key, value))
         mask = self.masks.get(shape)

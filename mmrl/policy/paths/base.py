@@ -12,28 +12,28 @@ from mmrl.records.prompt import Prompt
 
 @dataclass
 class Group:
-    """A prompt with some of its answers, unpadded and on the CPU."""
+    """A prompt with some of its completions, unpadded and on the CPU."""
 
     prompt: Prompt
     completions: list[Int[Tensor, "token"]]
 
 
 class Decoder(Protocol):
-    """Answers in the making, numbered ``prompt * group_size + answer``.
+    """Completions being generated, numbered ``prompt * group_size + completion``.
 
     Attributes:
-        logits: For the first token of each answer. The caller may overwrite them.
+        logits: For the first token of each completion. The caller may overwrite them.
     """
 
-    logits: Float[Tensor, "answer vocabulary"]
+    logits: Float[Tensor, "completion vocabulary"]
 
     def keep(self, completions: Int[Tensor, "row"]) -> None:
-        """Go on with these answers alone, which are in order and on the CPU. At first there is a row for each."""
+        """Keep only these completions, given in order and on the CPU. At first each has a row."""
 
     def feed(
         self, tokens: Int[Tensor, "row"], live: Bool[Tensor, "row"]
     ) -> tuple[Float[Tensor, "row vocabulary"], Float[Tensor, "row"] | None]:
-        """Add a token to each row. Gives the next logits and any similarity, which mean nothing in rows not live."""
+        """Add a token to each row. Returns the next logits and any similarity, valid in live rows only."""
 
 
 class Path(Protocol):
@@ -43,8 +43,8 @@ class Path(Protocol):
 
     def states(
         self, groups: Sequence[Group], similarity: bool
-    ) -> tuple[Float[Tensor, "answer_token width"], Float[Tensor, "answer_token"] | None]:
-        """The state that predicts each answer token, and if asked for, each token's visual similarity."""
+    ) -> tuple[Float[Tensor, "completion_token width"], Float[Tensor, "completion_token"] | None]:
+        """The state that predicts each completion token, and optionally each token's visual similarity."""
 
     def project(self, states: Float[Tensor, "token width"]) -> Float[Tensor, "token vocabulary"]:
         """Logits from states."""
@@ -52,4 +52,4 @@ class Path(Protocol):
     def decoder(
         self, prompts: Sequence[Prompt], group_size: int, max_new_tokens: int, similarity: bool, compiled: bool
     ) -> Decoder:
-        """Run each prompt once, ready to decode its answers."""
+        """Prefill each prompt once."""

@@ -28,12 +28,12 @@ class RowRunner(Protocol):
     def run_row(self, row: PackedRow, meter: SimilarityMeter | None, watcher: Watcher | None) -> Tensor: ...
 
 
-def _call(block: nn.Module, *args: object, **kwargs: object) -> Tensor:
-    return block(*args, **kwargs)
+def _call(layer: nn.Module, *args: object, **kwargs: object) -> Tensor:
+    return layer(*args, **kwargs)
 
 
 class PackedDecoder:
-    """A ``Decoder`` whose ``feed`` never waits for the device, and changes its state in place."""
+    """A ``Decoder`` whose ``feed`` has no host sync, and updates its state in place."""
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class PackedDecoder:
         self.path = path
         self.embed = path.model.get_input_embeddings()
         self.head = path.model.get_output_embeddings()
-        self.run_block: Callable[..., Tensor] = compiled_forward() if compiled else _call
+        self.run_layer: Callable[..., Tensor] = compiled_forward() if compiled else _call
         self.axes = len(prompts[0].positions)
         self.first_position = upload(torch.tensor([prompt.next_position for prompt in prompts]), device)
         self.cache = KVCache(lengths, group_size, max_new_tokens, device, path.varlen)
@@ -77,7 +77,7 @@ class PackedDecoder:
         positions = (self.first_position[prompts] + self.cache.fed)[:, None].expand(self.axes, -1, -1)
         states = [self.embed(tokens[:, None])]
         rotary = language_model.rotary_emb(states[0], positions.squeeze(0))
-        for block, layout in zip(language_model.layers, self.cache.advance(live), strict=True):
-            states.append(self.run_block(block, states[-1], position_embeddings=rotary, layout=layout))
+        for layer, layout in zip(language_model.layers, self.cache.advance(live), strict=True):
+            states.append(self.run_layer(layer, states[-1], position_embeddings=rotary, layout=layout))
         states[-1] = language_model.norm(states[-1])
         return self.head(states[-1][:, 0]), self.meter.of_step(states, prompts) if self.meter else None

@@ -11,7 +11,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Segment:
-    """A run of tokens. A prompt has no parent, and is the parent of each of its answers."""
+    """A run of tokens. A prompt has no parent, and is the parent of each of its completions."""
 
     length: int
     parent: int | None = None

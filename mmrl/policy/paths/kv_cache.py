@@ -1,4 +1,4 @@
-"""The key-value cache for sampling. A prompt's keys are kept once, and each answer has a place for its own."""
+"""The KV cache for sampling. A prompt is stored once, and each completion has its own slots."""
 
 from __future__ import annotations  # or the shapes of inner functions would be built at each call
 
@@ -19,12 +19,12 @@ Slots = Float[Tensor, "kv_head slot dim"]
 class KVCache:
     """Its tensors keep their shapes and addresses from step to step, until ``keep`` is called.
 
-    Answers are numbered ``prompt * group_size + answer``, and the rows of a step are some of them, in order.
+    Completions are numbered ``prompt * group_size + completion``, and the rows of a step are some of them, in order.
 
     Args:
         lengths: Of the prompts.
-        group_size: Answers to each.
-        max_new_tokens: Slots for each answer.
+        group_size: Completions per prompt.
+        max_new_tokens: Slots for each completion.
         device: Where the model is.
         varlen: Whether to read it by variable-length attention. Otherwise matrix products do.
     """
@@ -43,7 +43,7 @@ class KVCache:
         self.keep(torch.arange(len(lengths) * group_size))
 
     def storing(self, prompts: range) -> Watcher:
-        """What keeps the keys and values of a row that holds these prompts."""
+        """A watcher that stores the keys and values of these prompts' prefill."""
         width = max(self.lengths)
         slots = upload(torch.cat([torch.arange(self.lengths[n]) + n * width for n in prompts]), self.device)
 
@@ -64,7 +64,7 @@ class KVCache:
         self.layers.append((like.new_zeros(prompts), like.new_zeros(prompts), blank(completions), blank(completions)))
 
     def keep(self, completions: Int[Tensor, "row"]) -> None:
-        """From now on a step has a row for each of these answers, which are given on the CPU. No key is moved."""
+        """From now on, decode only these completions, given on the CPU. The cache is not moved."""
         self.completions = upload(completions, self.device)
         self.prompts = self.completions // self.group_size
         if self.varlen:

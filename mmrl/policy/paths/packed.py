@@ -1,4 +1,4 @@
-"""The shared-prefix path: each prompt runs once for all its answers, in sampling and in scoring."""
+"""The shared-prefix path: each prompt runs once for all its completions, in sampling and in scoring."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -24,7 +24,7 @@ class SharedPrefixPath:
 
     Args:
         model: The whole vision-language model.
-        tower: The source of its vision features.
+        vision_encoder: The source of its vision features.
         budget: The most tokens in one prefill, or None for the default.
         recompute: Whether the backward pass recomputes cheap activations.
     """
@@ -82,7 +82,7 @@ class SharedPrefixPath:
             hidden = self.language_model(
                 inputs_embeds=embeddings[None],
                 position_ids=row.positions[:, None].squeeze(0),
-                # transformers hands on a mask of four axes as it is. Without one it would build a dense mask.
+                # transformers passes a 4D mask through. Without one it would build a dense mask.
                 attention_mask=embeddings.new_empty(1, 1, 0, 0),
                 use_cache=False,
                 layout=PackedLayout(row.forest, embeddings.device, self.varlen, watcher),

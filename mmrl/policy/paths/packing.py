@@ -1,4 +1,4 @@
-"""Lays prompts and answers out in one row, and divides work by a token budget."""
+"""Packs prompts and completions into one row, and divides work by a token budget."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,16 +17,16 @@ from mmrl.utils.devices import is_accelerator, upload
 
 @dataclass
 class PackedRow:
-    """``[prompt, answer 1, ..., answer G, next prompt, ...]`` without padding.
+    """``[prompt, completion 1, ..., completion G, next prompt, ...]`` without padding.
 
     Attributes:
         prompts: The prompts in the row.
-        forest: A segment for each of them, and under it one for each of its answers.
+        forest: A segment for each of them, and under it one for each of its completions.
         ids: The token ids.
-        positions: Rotary positions. Every answer goes on from its prompt's largest.
-        vision_of: For a vision token the number of its prompt, and -1 elsewhere. On the CPU.
-        answer_to: For an answer token the number of its prompt, and -1 elsewhere. On the CPU.
-        predictors: For each answer token, the place in the row that predicts it.
+        positions: Rotary positions. Every completion goes on from its prompt's largest.
+        vision_of: For a vision token the index of its prompt, and -1 elsewhere. On the CPU.
+        completion_of: For a completion token the index of its prompt, and -1 elsewhere. On the CPU.
+        predictors: For each completion token, the index in the row that predicts it.
     """
 
     prompts: list[Prompt]
@@ -35,16 +35,16 @@ class PackedRow:
     positions: Int[Tensor, "axis token"]
     vision_of: Int[Tensor, "token"]
     completion_of: Int[Tensor, "token"]
-    predictors: Int[Tensor, "answer_token"]
+    predictors: Int[Tensor, "completion_token"]
 
 
 def completion_positions(prompt: Prompt, length: int) -> Int[Tensor, "axis token"]:
-    """The positions of an answer to this prompt."""
+    """The position ids of a completion of this prompt."""
     return (prompt.next_position + torch.arange(length)).expand(len(prompt.positions), -1)
 
 
 def pack(groups: Sequence[Group], feed_last_token: bool, device: torch.device) -> PackedRow:
-    """Build the row. An answer's last token predicts nothing, so it is left out unless its own state is wanted."""
+    """Build the row. A completion's last token predicts nothing, so it is left out unless its own state is wanted."""
     ids, positions, vision_of, completion_of = [], [], [], []
     segments: list[Segment] = []
     predictors: list[int] = []
@@ -75,16 +75,16 @@ def pack(groups: Sequence[Group], feed_last_token: bool, device: torch.device) -
 
 
 def token_budget(given: int | None, prompts: Sequence[Prompt], device: torch.device) -> int:
-    """The most tokens in one forward. By default, answers get at least as much room as their prompt."""
+    """The most tokens in one forward. By default, completions get at least as much room as their prompt."""
     if given is not None:
         return given
     longest = max(map(len, prompts), default=0)
-    # A CPU is at its full rate on few tokens, so more than one chunk of the head would only take memory.
+    # A CPU is at its full rate on few tokens, so more than one LM head chunk would only take memory.
     return max(4096 if is_accelerator(device) else longest + CHUNK_TOKENS, 2 * longest)
 
 
 def fill_batches(sizes: Sequence[int], budget: int) -> list[range]:
-    """Cut a list into runs whose sizes add up to the budget at most. An item above the budget stands alone."""
+    """Split a list into runs whose sizes sum to at most the budget. An item above the budget stands alone."""
     runs, start, used = [], 0, 0
     for index, size in enumerate(sizes):
         if index > start and used + size > budget:
@@ -95,7 +95,7 @@ def fill_batches(sizes: Sequence[int], budget: int) -> list[range]:
 
 
 def micro_batches(rollouts: Rollouts, budget: int, share_prefix: bool) -> list[list[int]]:
-    """Divide the rows so that one forward runs the budget's tokens at most, though always at least one answer.
+    """Split the rows so that a forward pass stays within the budget, or has a single completion.
 
     A group is split only if it does not fit by itself, since every piece runs the prompt again.
     """

@@ -17,7 +17,7 @@ from mmrl.utils.devices import upload
 class PlainPath:
     """Runs one sequence at a time, so nothing is padded.
 
-    Its states are the model's own logits, since some models scale or cap theirs after the output head.
+    Its states are the model's own logits, since some models scale or cap theirs after the LM head.
     """
 
     shares_prefix = False
@@ -48,7 +48,7 @@ class PlainPath:
     def run(
         self, prompt: Prompt, completion: Int[Tensor, "token"], meter: SimilarityMeter | None, use_cache: bool
     ) -> Any:
-        """The model's output for a prompt and one answer."""
+        """The model's output for a prompt and one completion."""
         for module in (self.model, self.model.base_model):
             if getattr(module, "rope_deltas", None) is not None:
                 module.rope_deltas = None  # left by an earlier prompt, and it would shift this one's positions

@@ -1,1 +1,1 @@
-"""Faster ways to run parts of a model. Each gives what the plain way gives, and can be switched off."""
+"""Optimisations and patches. Each matches the plain implementation, and can be switched off."""

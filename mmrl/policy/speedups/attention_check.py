@@ -23,19 +23,19 @@ _SEGMENTS = [Segment(150), Segment(3, 0), Segment(70, 0), Segment(7), Segment(1,
 @torch.inference_mode(False)
 @torch.enable_grad()
 def attention_error(config: Any, device: torch.device, dtype: torch.dtype) -> float:
-    """The largest relative error of the outputs and gradients, in a packed row, the tower and a step of decoding."""
+    """The largest relative error of outputs and gradients, in a packed row, the vision encoder and a decode step."""
     text, vision = config.get_text_config(), config.vision_config
     dim = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
     language = (text.num_attention_heads, text.num_key_value_heads, dim)
     with torch.autocast(device.type, enabled=False):
         errors = [*_packed_errors(language, device, dtype), _decode_error(language, device, dtype)]
-        if heads := getattr(vision, "num_heads", None):  # a tower of tiles takes no such call
+        if heads := getattr(vision, "num_heads", None):  # an encoder of tiles makes no varlen call
             errors += _window_errors((heads, heads, vision.hidden_size // heads), device, dtype)
         return float(torch.stack(errors).max())
 
 
 def _states(tokens: int, shape: tuple[int, int, int], dtype: torch.dtype) -> list[Tensor]:
-    """Queries, keys and values on the CPU, from a stream of their own."""
+    """Queries, keys and values on the CPU, from their own RNG."""
     heads, kv_heads, dim = shape
     stream = torch.Generator().manual_seed(0)
     return [torch.randn(tokens, count, dim, generator=stream).to(dtype) for count in (heads, kv_heads, kv_heads)]
@@ -81,7 +81,7 @@ def _window_errors(shape: tuple[int, int, int], device: torch.device, dtype: tor
 
 
 def _decode_error(shape: tuple[int, int, int], device: torch.device, dtype: torch.dtype) -> Tensor:
-    """Three steps of three of two prompts' four answers."""
+    """Three decode steps, with three of two prompts' four completions."""
     completions, steps, start, scale = torch.tensor([0, 1, 3]), 3, sum(_PROMPTS), shape[2] ** -0.5
     states = _states(start + steps * len(completions), shape, dtype)
     cache = KVCache(_PROMPTS, 2, steps, device, varlen=True)

@@ -1,4 +1,4 @@
-"""Compiles a block of the language model for decoding. All blocks, and all sizes, share the one compilation."""
+"""Compiles a decoder layer for decoding. All layers and batch sizes share one compilation."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 @contextmanager
 def any_size() -> Iterator[None]:
-    """What is compiled within this takes no two sizes to be equal because they are so now, and floats as constants."""
+    """Compile without assuming that equal sizes stay equal, and with floats as constants."""
     from torch._dynamo import config as dynamo
     from torch.fx.experimental import _config as shapes
 
@@ -19,11 +19,11 @@ def any_size() -> Iterator[None]:
         yield
 
 
-def _forward(block: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
-    return block.forward(*args, **kwargs)  # past FSDP's hooks, which have nothing to do on a gathered block
+def _forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
+    return layer.forward(*args, **kwargs)  # skips FSDP's hooks, which a gathered layer does not need
 
 
 @cache
 def compiled_forward() -> Callable[..., Tensor]:
-    """Takes a block, and then its arguments."""
+    """Takes a decoder layer, and then its arguments."""
     return torch.compile(_forward, fullgraph=True, dynamic=True)

@@ -1,4 +1,4 @@
-"""Faster matrix products for decoding, where a layer meets only a few tokens at a time."""
+"""Faster linear layers for decoding, where a layer gets only a few tokens at a time."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -58,7 +58,7 @@ class _Packing:
 
 @contextmanager
 def patched_linears(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """Within this, the model's linear layers are set up for decoding. It is for passes without gradient."""
+    """Patch the model's linear layers for decoding, without gradients."""
     with _casting_once(model, device) if torch.is_autocast_enabled(device.type) else _on_a_cpu(model, device):
         yield
 

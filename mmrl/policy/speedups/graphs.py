@@ -1,4 +1,4 @@
-"""Replays a step as a CUDA graph, so that the host launches it once and not kernel by kernel."""
+"""Replays a step as a CUDA graph, which saves the kernel launches."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -10,7 +10,7 @@ import torch
 
 
 @dataclass
-class _Recorder:
+class _Capturer:
     """The last graph is kept so that the next can use its memory. It is never replayed after that."""
 
     stream: torch.cuda.Stream
@@ -18,13 +18,13 @@ class _Recorder:
 
 
 @cache
-def _recorder(device: torch.device) -> _Recorder:
-    return _Recorder(torch.cuda.Stream(device))
+def _capturer(device: torch.device) -> _Capturer:
+    return _Capturer(torch.cuda.Stream(device))
 
 
 @contextmanager
 def without_syncs() -> Iterator[None]:
-    """Within this, an operator that makes the host wait for the GPU raises an error."""
+    """Raise on any host sync."""
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):  # torch calls the mode a prototype
         torch.cuda.set_sync_debug_mode("error")
@@ -35,10 +35,10 @@ def without_syncs() -> Iterator[None]:
 
 
 class Replayed:
-    """Runs a step as it is the first time, records it the second, and from then on replays it.
+    """Runs a step eagerly the first time, captures it the second, and from then on replays it.
 
     Args:
-        step: Works in place, on tensors that stay where they are, and never waits for the device.
+        step: Works in place, on tensors at fixed addresses, with no host sync.
         device: A CUDA device. Only the latest ``Replayed`` on it may be called.
         scratch: About how many bytes the step allocates.
     """
@@ -51,26 +51,26 @@ class Replayed:
         self.graph: torch.cuda.CUDAGraph | None = None
 
     def __call__(self) -> None:
-        if not self.warm:  # whatever is compiled or tuned at a first call cannot be recorded
+        if not self.warm:  # whatever is compiled or tuned at a first call cannot be captured
             self.warm = True
             self.step()
             return
-        self.graph = self.graph or self._record()
+        self.graph = self.graph or self._capture()
         self.graph.replay()
 
-    def _record(self) -> torch.cuda.CUDAGraph:
-        # A graph cannot take memory that torch has cached, or free it while recording. torch.cuda.graph therefore
+    def _capture(self) -> torch.cuda.CUDAGraph:
+        # A graph cannot take memory that torch has cached, or free it while capturing. torch.cuda.graph therefore
         # waits for the device and frees it all each time, and the update that follows pays to get it back.
         if torch.cuda.mem_get_info(self.device)[0] < self.scratch:
             torch.cuda.empty_cache()
-        recorder, graph = _recorder(self.device), torch.cuda.CUDAGraph()
-        last, recorder.last = recorder.last, None  # a recording that fails spoils its pool
-        with torch.cuda.stream(recorder.stream):
+        capturer, graph = _capturer(self.device), torch.cuda.CUDAGraph()
+        last, capturer.last = capturer.last, None  # a failed capture spoils its pool
+        with torch.cuda.stream(capturer.stream):
             # Other threads, such as NCCL's watchdog, may go on using CUDA.
             graph.capture_begin(pool=last.pool() if last else None, capture_error_mode="thread_local")
             try:
                 self.step()
             finally:
                 graph.capture_end()
-        recorder.last = graph
+        capturer.last = graph
         return graph

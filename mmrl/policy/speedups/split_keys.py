@@ -1,7 +1,7 @@
-"""Attention for a step of decoding on a GPU, as in Flash-Decoding, with a prompt read once for all its answers.
+"""Decode attention on a GPU, as in Flash-Decoding, with a prompt's KV cache read once for all its completions.
 
 A step has too few queries to fill a GPU, so each range of keys is cut into pieces, which are sequences of their own
-to the variable-length kernel. The pieces' outputs are then weighed by their softmaxes' sums.
+to the variable-length kernel. The pieces' outputs are then merged by their log-sum-exps.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from torch import Tensor
 from mmrl.policy.speedups.varlen import Sequences, with_logsumexp
 from mmrl.utils.devices import upload
 
-# With two or more key heads, this many sequences keep an H100's 132 multiprocessors busy.
+# With two or more KV heads, this many sequences keep an H100's 132 multiprocessors busy.
 _SEQUENCES = 128
 # The kernel reads this many keys at a time.
 _TILE = 64
@@ -73,7 +73,7 @@ def attend_in_splits(
     rows, heads, repeats, dim = query.shape
     outputs, sums = [], []
     for keys, values, split in sources:
-        # The queries that share a key head become a sequence's tokens, so that the head is read once for them all.
+        # The queries that share a KV head become a sequence's tokens, so that the head is read once for them all.
         queries = query.transpose(1, 2).expand(len(split.has_keys), -1, -1, -1, -1).reshape(-1, heads, dim)
         bounds = (split.row_starts * repeats, split.key_starts, split.most_rows * repeats, split.most_keys)
         output, logsumexp = _attend(queries, keys, values, *bounds, split.key_counts, scale)
@@ -84,7 +84,7 @@ def attend_in_splits(
     return merged.to(query.dtype).transpose(1, 2)
 
 
-# An operator of its own, so that the compiler hands the cache to the kernel as it lies.
+# A custom op, so that the compiler passes the KV cache to the kernel without copying it.
 @torch.library.custom_op("mmrl::decode_attention", mutates_args=())
 def _attend(
     query: Tensor,

@@ -1,7 +1,7 @@
 """Attention over many sequences of unequal length in one call, by the CUDA kernels that come with torch.
 
-``torch.nn.attention.varlen`` wraps the same flash kernel, but at the oldest torch that is supported it has no shared
-key heads and no ``seqused_k``, and it has no float32.
+``torch.nn.attention.varlen`` wraps the same flash kernel, but at the oldest torch that is supported it has no
+grouped-query attention and no ``seqused_k``, and it has no float32.
 """
 
 from collections.abc import Sequence
@@ -59,7 +59,7 @@ def varlen_attention(
 def with_logsumexp(
     query: Float[Tensor, "query head dim"], key: Tensor, value: Tensor, sequences: Sequences, scale: float | None
 ) -> tuple[Float[Tensor, "query head dim"], Float[Tensor, "head query"]]:
-    """Attention to all of a sequence's keys, and the log of each softmax's sum. Without keys, both are garbage."""
+    """Non-causal attention, and its log-sum-exp. Without keys, both are garbage."""
     output, logsumexp = _call(query, key, value, sequences, False, scale)
     if query.dtype == torch.float32:  # that kernel pads each sequence's sums
         place = torch.arange(len(query), device=query.device, dtype=torch.int32)

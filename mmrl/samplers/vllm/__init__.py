@@ -1,1 +1,1 @@
-"""The samplers that draw answers with vLLM, and their parts."""
+"""The vLLM samplers, and their parts."""

@@ -1,4 +1,4 @@
-"""What the two vLLM samplers share: the checks, the sampling settings and the reading of answers."""
+"""What the two vLLM samplers share: the checks, the sampling settings and the reading of outputs."""
 
 import math
 from abc import abstractmethod
@@ -46,7 +46,7 @@ class Request:
 
 @dataclass
 class Reply:
-    """The ids that vLLM read, and for each answer its ids and their log-probabilities."""
+    """The ids that vLLM read, and for each completion its ids and their log-probs."""
 
     prompt_ids: list[int]
     completions: list[tuple[list[int], list[float]]]
@@ -121,13 +121,13 @@ class VLLMBase(Sampler):
         for prompt in prompts:
             if len(prompt) + sampling.max_new_tokens > self._engine["max_model_len"]:
                 raise RecordError(
-                    f"{prompt.sample.where}: its {len(prompt)} tokens and an answer of {sampling.max_new_tokens} do "
+                    f"{prompt.sample.where}: its {len(prompt)} tokens and {sampling.max_new_tokens} new ones do "
                     f"not fit vLLM's max_model_len of {self._engine['max_model_len']}. Raise that or vLLM's memory, "
                     "or set --model.max_prompt_tokens."
                 )
         self._check_truncation(self._engine)
         settings: dict[str, Any] = _settings(policy, sampling) | {"top_k": self.top_k, "top_p": self.top_p}
-        # vLLM adds each answer's number to the seed, which must still fit 63 bits.
+        # vLLM adds each completion's number to the seed, which must still fit 63 bits.
         seeds = [derive_seed(sampling.seed, prompt.seed) >> 1 for prompt in prompts]
         replies = self._generate(
             Request(prompt.ids.tolist(), media_items(adapter, prompt, dtype), settings | {"seed": seed})
@@ -146,7 +146,7 @@ def is_installed() -> bool:
 
 @contextmanager
 def sending(policy: Policy, ranks: Ranks, dtype: str) -> Iterator[Iterator[tuple[str, Tensor]]]:
-    """The weights in the engine's type, of which a rank may take as many as it likes. If one rank fails, all do."""
+    """The weights in the engine's dtype. A rank need not exhaust them. If one rank fails, all do."""
     weights = merged_weights(policy.model, getattr(torch, dtype))
     with ranks.together():
         try:
@@ -156,7 +156,7 @@ def sending(policy: Policy, ranks: Ranks, dtype: str) -> Iterator[Iterator[tuple
 
 
 def check_loaded(results: Sequence[dict[str, Any]]) -> None:
-    """Raise the first fault that a worker met as it took the weights."""
+    """Raise the first error that a worker had in loading the weights."""
     for result in results:
         if result["fault"]:
             raise MMRLError(f"vLLM did not load the policy's weights: {result['fault']}.")
@@ -165,7 +165,7 @@ def check_loaded(results: Sequence[dict[str, Any]]) -> None:
 def _settings(policy: Policy, sampling: Sampling) -> dict[str, Any]:
     """With top-k and top-p, all that shapes the distribution, so that no default of the model or server applies."""
     return {
-        "n": sampling.group_size if sampling.temperature else 1,  # vLLM gives one greedy answer only
+        "n": sampling.group_size if sampling.temperature else 1,  # vLLM gives one greedy completion only
         "temperature": sampling.temperature,
         "min_p": 0.0,
         "repetition_penalty": 1.0,
@@ -173,7 +173,7 @@ def _settings(policy: Policy, sampling: Sampling) -> dict[str, Any]:
         "frequency_penalty": 0.0,
         "max_tokens": sampling.max_new_tokens,
         "min_tokens": sampling.min_new_tokens,
-        "ignore_eos": True,  # the policy's end ids alone count
+        "ignore_eos": True,  # only the policy's EOS ids count
         "stop_token_ids": policy.vocabulary.eos_ids.tolist(),
         "logit_bias": dict.fromkeys(policy.vocabulary.banned_ids.tolist(), _LOWEST_BIAS),
         "logprobs": 0,
@@ -194,11 +194,11 @@ def _check_reply(prompt: Prompt, reply: Reply, settings: dict[str, Any]) -> None
         if len(ids) == len(logp) > 0 and (len(ids) == settings["max_tokens"] or ids[-1] in settings["stop_token_ids"])
     ]
     if len(whole) != settings["n"]:
-        raise MMRLError(f"{where}: vLLM finished {len(whole)} of {settings['n']} answers. Its log has the cause.")
+        raise MMRLError(f"{where}: vLLM finished {len(whole)} of {settings['n']} completions. Its log has the cause.")
     if not all(math.isfinite(value) and value > _NO_LOGP for _, logp in reply.completions for value in logp):
         raise MMRLError("The model's logits are NaN or infinite. If it was training, lower --model.learning_rate.")
     if not all(settings["logit_bias"].keys().isdisjoint(ids) for ids in whole):
-        raise MMRLError(f"{where}: vLLM sampled a token that is kept for media. Lower the temperature, {_USE_NATIVE}.")
+        raise MMRLError(f"{where}: vLLM sampled a reserved media token. Lower the temperature, {_USE_NATIVE}.")
 
 
 def _rollouts(

@@ -52,7 +52,7 @@ class TensorParallel:
             requests = self._exchange(own)
             replies = self.run(request for theirs in requests for request in theirs)
         except Exception as error:
-            # The others may be inside the engine, where they cannot be told. ``together`` lets this kind through.
+            # Other ranks may be blocked inside the engine, so ``together`` must not try to notify them.
             raise OtherRankError(
                 f"vLLM failed on rank {self.ranks.rank} ({brief(error)}). If it ran out of memory, lower "
                 "--model.sampler.gpu_memory_utilization."

@@ -42,7 +42,7 @@ class VLLMServerSampler(VLLMBase):
     Args:
         url: The server's address, such as http://node7:8000. It must serve this run alone.
         weights_dir: A folder that rank 0 and the server see at the same path. Default: the system's temporary folder.
-        timeout: The seconds to wait for one prompt's answers, or for the weights to load.
+        timeout: The seconds to wait for one prompt's completions, or for the weights to load.
         top_k: Sample from this many of the likeliest tokens. 0 is off.
         top_p: Sample from the fewest likeliest tokens that hold this much probability. 1 is off.
     """
@@ -79,12 +79,12 @@ class VLLMServerSampler(VLLMBase):
         from vllm import __version__
 
         engine, kind = self._call("mmrl_describe")[0], model_kind(config)
-        for holds, fault in [
+        for holds, problem in [
             (engine["kind"] == kind, f"runs {engine['model']}, which is not a {kind}"),
             (engine["logprobs_mode"] == "processed_logprobs", "gives log-probabilities from before the temperature"),
             (not engine["normalises"], "would normalise the pixels a second time"),
         ]:
-            require(holds, f"The vLLM server at {self.url} {fault}. {_HOW_TO_START}.")
+            require(holds, f"The vLLM server at {self.url} {problem}. {_HOW_TO_START}.")
         require(not engine["quantization"], f"The vLLM server at {self.url} is quantised. Serve the model as it is.")
         require(
             engine["version"].partition("+")[0] == __version__.partition("+")[0],
@@ -144,7 +144,7 @@ class VLLMServerSampler(VLLMBase):
         assert self._engine is not None
         if self._call("mmrl_describe")[0]["stamp"] != self._engine["stamp"]:
             raise MMRLError(
-                f"The weights of the vLLM server at {self.url} changed as it answered, so it was restarted or another "
+                f"The weights of the vLLM server at {self.url} changed as it sampled, so it was restarted or another "
                 "run uses it. Give each run a server of its own, and resume."
             )
         return replies
@@ -164,7 +164,7 @@ class VLLMServerSampler(VLLMBase):
             with error:
                 said = " ".join(error.read(600).decode(errors="replace").split())
             advice = "" if error.code == 400 else f" {_HOW_TO_START}, without --api-key."
-            raise MMRLError(f"The vLLM server at {self.url} refused {path} ({error.code}: {said}).{advice}") from error
+            raise MMRLError(f"The vLLM server at {self.url} rejected {path} ({error.code}: {said}).{advice}") from error
         except (OSError, HTTPException, ValueError, KeyError, TypeError) as error:
             raise MMRLError(
                 f"The vLLM server at {self.url} gave no usable reply to {path} ({brief(error)}). Check "

@@ -29,7 +29,7 @@ _FIXED = {
     "pipeline_parallel_size": 1,
     "data_parallel_size": 1,
     "worker_extension_cls": "mmrl.samplers.VLLMWorker",
-    "load_format": "dummy",  # the policy's weights come before the first answer
+    "load_format": "dummy",  # the policy's weights come before the first completion
     "quantization": None,
     "logprobs_mode": "processed_logprobs",
     "generation_config": "vllm",
@@ -40,25 +40,25 @@ _FIXED = {
 # On by default in vLLM 0.35, where it caps all of torch's memory in the process, the trainer's too.
 _EXTENSIBLE = "enable_extensible_kv_cache"
 _WITHOUT_VLLM = (
-    "vLLM is not installed, so the native sampler draws the answers, with the same top_k, top_p and max_answers. "
-    "Expect slower sampling on a GPU: no new answer takes the place of one that has ended, and a sharded model's "
-    "weights must be gathered to decode. gpu_memory_utilization, tensor_parallel_size and engine_kwargs have no "
-    f"effect. Run {INSTALL}, or set --model.sampler native to choose this."
+    "vLLM is not installed, so the native sampler is used, with the same top_k, top_p and max_answers. "
+    "Expect slower sampling on a GPU: it has no continuous batching, and a sharded model's weights must be gathered "
+    "to decode. gpu_memory_utilization, tensor_parallel_size and engine_kwargs have no effect. "
+    f"Run {INSTALL}, or set --model.sampler native to choose this."
 )
 
 
 class VLLMSampler(VLLMBase):
     """Runs a vLLM engine on the ranks' own GPUs. It wakes to sample, takes the weights, and gives its memory back.
 
-    Where vLLM is not installed it warns, and ``NativeSampler`` answers with the same top_k, top_p and max_answers.
+    Where vLLM is not installed it warns, and ``NativeSampler`` samples with the same top_k, top_p and max_answers.
 
     Args:
-        gpu_memory_utilization: The share of the GPU that the engine takes while it is awake, for its weights and cache.
+        gpu_memory_utilization: The share of the GPU that the engine takes while awake, for its weights and KV cache.
         engine_kwargs: Further arguments of ``vllm.LLM``, such as max_model_len or enforce_eager.
         tensor_parallel_size: How many ranks share one engine. Each then holds that share of its weights.
         top_k: Sample from this many of the likeliest tokens. 0 is off.
         top_p: Sample from the fewest likeliest tokens that hold this much probability. 1 is off.
-        max_answers: The most answers that are decoded at once, for each rank. Default: vLLM's own limit.
+        max_answers: The most completions that are decoded at once, for each rank. Default: vLLM's own limit.
     """
 
     def __init__(
@@ -103,7 +103,7 @@ class VLLMSampler(VLLMBase):
 
     @cached_property
     def _native(self) -> NativeSampler | None:
-        """What answers where vLLM is not installed."""
+        """The fallback where vLLM is not installed."""
         return None if is_installed() else NativeSampler(self.top_k, self.top_p, self.max_answers)
 
     def check(self, module: SamplerRun) -> None:
@@ -154,7 +154,7 @@ class VLLMSampler(VLLMBase):
     def _serving(self, policy: Policy, ranks: Ranks) -> Iterator[None]:
         self._device = policy.device
         try:
-            with self._apart():
+            with self._isolated():
                 self._engine = self._wake(policy, ranks)
             with self._sharing(ranks):
                 yield
@@ -163,11 +163,11 @@ class VLLMSampler(VLLMBase):
             raise
         finally:
             self._engine = None
-            with self._apart():
+            with self._isolated():
                 self._rest()
 
     def _wake(self, policy: Policy, ranks: Ranks) -> dict[str, Any]:
-        """Leave the engine awake, with the policy's weights and empty caches. Gives what it says of itself."""
+        """Leave the engine awake, with the policy's weights and empty caches. Returns its description."""
         current, asleep = (ref(policy), policy.version), not self._awake
         with ranks.together():
             self._llm = self._llm or self._start(policy)
@@ -240,7 +240,7 @@ class VLLMSampler(VLLMBase):
             with _environment(RANK=str(dist.get_rank()), LOCAL_RANK=str(self._device.index or 0)):
                 llm = LLM(policy.adapter.config.name_or_path, **options)
         except Exception as error:
-            # The other ranks may be inside vLLM, where they cannot be told. ``together`` lets this kind through.
+            # Other ranks may be blocked inside vLLM, so ``together`` must not try to notify them.
             raise (ConfigError if dist.get_world_size() == 1 else OtherRankError)(
                 f"vLLM did not start ({brief(error)}). Check --model.sampler.engine_kwargs, and that "
                 f"gpu_memory_utilization ({self.gpu_memory_utilization}) holds the model and fits beside the trainer. "
@@ -260,7 +260,7 @@ class VLLMSampler(VLLMBase):
         engine = self._llm.llm_engine
         names: list[str] = []
         outputs: dict[str, Any] = {}
-        with self._apart():
+        with self._isolated():
             for request in requests:
                 self._submitted += 1
                 names.append(str(self._submitted))  # vLLM sorts by name, so ranks that share an engine must agree
@@ -271,7 +271,7 @@ class VLLMSampler(VLLMBase):
         return [_reply(outputs[name]) for name in names]
 
     @contextmanager
-    def _apart(self) -> Iterator[None]:
+    def _isolated(self) -> Iterator[None]:
         """Keep Lightning's precision from vLLM, and vLLM's seeding and settings from the trainer."""
         states = random_states(self._device)
         dtype, matmul = torch.get_default_dtype(), torch.get_float32_matmul_precision()

@@ -38,15 +38,15 @@ class VLLMWorker:
         }
 
     def mmrl_load(self: Any, weights: Iterable[tuple[str, Tensor]] | str, stamp: str) -> dict[str, Any]:
-        """Replace all the weights, from pairs or from a folder of safetensors files. Gives the ``fault``, if any."""
+        """Replace all the weights, from pairs or from a folder of safetensors files. Returns any error as "fault"."""
         self._mmrl_stamp = None
         _keep_logp_before_truncation(self.model_runner.sampler)
-        fault = _reload(self, weights)
-        if fault is None:
+        error = _reload(self, weights)
+        if error is None:
             self._mmrl_stamp = stamp
         elif self.vllm_config.parallel_config.data_parallel_size > 1:
-            raise RuntimeError(fault)  # a server passes on the reply of its first replica alone
-        return {"fault": fault}
+            raise RuntimeError(error)  # a server passes on the reply of its first replica alone
+        return {"fault": error}
 
 
 def model_kind(config: Any) -> str:
@@ -56,22 +56,22 @@ def model_kind(config: Any) -> str:
 
 
 def _keep_logp_before_truncation(sampler: Any) -> None:
-    """Have vLLM's sampler report log-probabilities from after the bans and the temperature, but before top-k and top-p.
+    """Have vLLM's sampler report log-probs from after the bans and the temperature, but before top-k and top-p.
 
     It has no such mode. Those from after top-p are up to -log(top_p) too high, which would pass for a sampler gap and
     shift each importance weight. A batch that truncates nothing is sampled as before.
     """
-    draw = getattr(type(sampler), "_sample_random", None)
-    if draw is None:
+    sample = getattr(type(sampler), "_sample_random", None)
+    if sample is None:
         return
 
-    def drawing(
+    def wrapper(
         logits: Tensor, slots: Any, host_slots: Any, positions: Any, top_k: Any, top_p: Any, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
         copy = logits if top_k is None and top_p is None else logits.clone()  # it truncates in place
-        return draw(sampler, copy, slots, host_slots, positions, top_k, top_p, *args, **kwargs)[0], logits
+        return sample(sampler, copy, slots, host_slots, positions, top_k, top_p, *args, **kwargs)[0], logits
 
-    sampler._sample_random = drawing
+    sampler._sample_random = wrapper
 
 
 def _reload(worker: Any, weights: Iterable[tuple[str, Tensor]] | str) -> str | None:
@@ -87,7 +87,7 @@ def _reload(worker: Any, weights: Iterable[tuple[str, Tensor]] | str) -> str | N
         filled.update(names)
         return names
 
-    # reload_weights only logs the tensors that it got no values for, and says nothing of those that it passes over.
+    # reload_weights only logs the tensors that it got no values for, and says nothing of those that it ignores.
     model.load_weights = recording
     try:
         worker.reload_weights(weights_iterator=_watched(weights, unread))
@@ -97,17 +97,17 @@ def _reload(worker: Any, weights: Iterable[tuple[str, Tensor]] | str) -> str | N
         del model.load_weights
     _repack_head(model)
     stale = [name for name, _ in model.named_parameters() if name not in filled]
-    for names, what in [(stale, "it got no values for"), (list(unread), "it passed over")]:
+    for names, what in [(stale, "it got no values for"), (list(unread), "it ignored")]:
         if names:
             return (
                 f"{what} {len(names)} tensor(s), such as {', '.join(names[:3])}. Check that it runs the same model as "
-                "the trainer, vision tower included, and that the model's config says truly whether embeddings are tied"
+                "the trainer, vision encoder included, and that tie_word_embeddings is right in the model's config"
             )
     return None
 
 
 def _repack_head(model: Any) -> None:
-    """On a CPU the output head runs from a packed copy, which vLLM 0.32 leaves stale if the head is tied."""
+    """On a CPU the LM head runs from a packed copy, which vLLM 0.32 leaves stale if the head is tied."""
     for name, layer in model.named_modules():
         if name.endswith("lm_head") and hasattr(layer, "cpu_linear"):
             from vllm.model_executor.layers.utils import dispatch_cpu_unquantized_gemm
