@@ -1,7 +1,7 @@
 """CUDA's two variable-length attention kernels, a sequence at a time on the CPU.
 
-They refuse what the real ones refuse, and also what those would answer with rubbish. What those leave unset is NaN.
-Dropout, biases, windows and batches without ``cu_seqlens`` are not modelled, and so are refused too.
+They refuse what the real ones refuse, and also what those would completion with rubbish. What those leave unset is NaN.
+Dropout, biases, windows and batches without ``cu_seqlens`` are not modelled, and so are rejected too.
 """
 
 import math

@@ -81,7 +81,7 @@ def test_the_command_of_the_credit_page(project, mmrl, tiny):
     assert mmrl(*words, "--model.model_name", tiny("smolvlm"), *data, *SHORT)[0] == 0
 
 
-def test_the_commands_that_make_the_credit_picture(project, mmrl, tiny):
+def test_the_commands_that_make_the_credit_image(project, mmrl, tiny):
     exec(shlex.split(doc_examples("seeing-credit.md", "bash")[0])[2], {})
     [words] = doc_commands("seeing-credit.md")
     assert mmrl(*words, "--model", tiny("smolvlm"), "--json", "credit.json")[0] == 0

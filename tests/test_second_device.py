@@ -7,7 +7,6 @@ import warnings
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
-from multiprocessing import get_context
 from unittest.mock import patch
 
 import pytest
@@ -53,6 +52,7 @@ from tests.helpers import (
     video_samples,
 )
 from tests.mmrl import talker
+from tests.mmrl.scaling.launch import PROCESSES
 from tests.mmrl.test_every_method import OBJECTIVES, OTHERS, RULES, Bench, name_of
 from tests.second_device_attention import KERNELS, efficient_forward
 from tests.tiny import FAMILIES, byte_tokenizer
@@ -63,14 +63,14 @@ aten = torch.ops.aten
 
 def start():
     second_device.install()
-    warnings.filterwarnings("error", "The speed-up")  # a fallback would hide a fault of the GPU's path
+    warnings.filterwarnings("error", "The speed-up")  # a fallback would hide an error of the GPU's path
     gc.freeze()
 
 
 @pytest.fixture(scope="module")
 def second():
     """Calls ``function(device, *arguments)`` in the process that has the second device."""
-    with ProcessPoolExecutor(1, get_context("spawn"), start) as process:
+    with ProcessPoolExecutor(1, PROCESSES, start) as process:
         yield lambda function, *arguments: process.submit(function, SECOND, *arguments).result()
 
 
@@ -125,7 +125,7 @@ def execute(device, line):
         "with torch.inference_mode(): torch.nn.functional.linear(x, host[None])",
     ],
 )
-def test_it_refuses_what_cuda_refuses(either, line):
+def test_it_rejects_what_cuda_rejects(either, line):
     execute("cpu", line)
     with pytest.raises((RuntimeError, TypeError), match=r"device|not implemented"):
         either(execute, line)
@@ -263,12 +263,12 @@ def test_flash_attention_over_no_keys_gives_zero_and_infinity(either):
     ],
     ids=str,
 )
-def test_a_kernel_refuses_wrong_types_and_shapes(either, kernel, tensors, offsets):
+def test_a_kernel_rejects_wrong_types_and_shapes(either, kernel, tensors, offsets):
     with pytest.raises(RuntimeError):
         either(attend, kernel, heads(*tensors), True, None, offsets)
 
 
-def test_a_kernel_refuses_what_cuda_would_answer_with_rubbish(second):
+def test_a_kernel_rejects_what_cuda_would_answer_with_rubbish(second):
     with pytest.raises(RuntimeError, match="longer than the stated maximum"):
         second(attend, "flash", heads(torch.bfloat16, 2), True, None, torch.int32, 35)
     with pytest.raises(RuntimeError, match="outside its tensor"):
@@ -307,7 +307,7 @@ def unsupported(completion):
 
 def runs():
     """For each run: the kind of model, the module, a callback and the module's options."""
-    tower = {"freeze_vision": False}
+    encoder = {"freeze_vision": False}
     sampler = NativeSampler(top_k=20, top_p=0.9, max_answers=6)
     off_policy = {"passes": 2, "objective": objectives.GSPO(), "advantage": advantages.RLOO()}
     plain = {"share_prefix": False, "credit": credit.PEPOCredit(), "max_sampling_rounds": 1, "max_new_tokens": 3}
@@ -315,9 +315,9 @@ def runs():
     exact_kl = {"credit": credit.VPPOCredit(exact_kl=True), "minibatches": 2, "micro_batch_tokens": 128}
     lora = {"lora": LoRA(4), "passes": 2}
     return {
-        "PEPO": ("qwen2_5_vl", modules.PEPO, bonus, tower),
-        "VideoKTR": ("qwen3_vl", modules.VideoKTR, CollapseGuard(), {"gradient_checkpointing": True, **tower}),
-        "VPPO": ("smolvlm", modules.VPPO, ClipCov(0.1, 0.01), tower),
+        "PEPO": ("qwen2_5_vl", modules.PEPO, bonus, encoder),
+        "VideoKTR": ("qwen3_vl", modules.VideoKTR, CollapseGuard(), {"gradient_checkpointing": True, **encoder}),
+        "VPPO": ("smolvlm", modules.VPPO, ClipCov(0.1, 0.01), encoder),
         "PGPO": ("qwen3_vl", modules.PGPO, KLCov(0.2), exact_kl),
         "TGRPO": ("qwen2_5_vl", modules.TGRPO, TopEntropyMask(0.5), {"length_bonus": 0, "sampler": sampler}),
         "PAPO": ("smolvlm", modules.PAPO, SamplerGapMonitor(), {"through_blackened": True, **off_policy}),
@@ -342,7 +342,7 @@ def trainer_on(device, precision="32-true", **options):
 
 
 def batch(video=True):
-    """A clip, a text and an image."""
+    """A video, a text and an image."""
     return DataLoader(talker.samples()[not video :], batch_size=3, collate_fn=list)
 
 
@@ -386,7 +386,7 @@ def test_a_run_resumes_and_validates_as_on_the_cpu(second, talkers, tmp_path):
 
 
 def evaluate(device, model, encoder):
-    """EM-INF's answers, scored by a model that is on the device too."""
+    """EM-INF's completions, scored by a model that is on the device too."""
     reward = EmbeddingSimilarity(encoder, device=device)
     options = {"sampler": EMInfSampler(), "val_temperature": 0.5, "val_samples": 2, "rewards": [reward]}
     (scores,) = trainer_on(device).test(module_for(modules.GRPO, model, **options), batch(), verbose=False)
@@ -443,20 +443,20 @@ def attention_calls(counts):
 
 
 def score(policy, samples):
-    """The gradient of answers to each sample."""
+    """The gradient of completions to each sample."""
     rollouts = random_answers(prepare(policy, samples), [[3, 1, 5]] * len(samples))
     logp = policy.score(rollouts.to(policy.device)).logp
     return flat(torch.autograd.grad(logp.sum(), list(policy.parameters()))).cpu()
 
 
 def calls_by_layer(device, model):
-    """Under bf16 autocast: the gradient, and the attention calls of each language layer and each tower layer."""
+    """Under bf16 autocast: the gradient, and the attention calls of each decoder and vision encoder layer."""
     policy = make_policy(model, freeze_vision=False).to(device)
-    language, tower, before = [], [], Counter()
+    language, encoder, before = [], [], Counter()
 
     def record(layer, *_):
         calls = Counter(attention_calls(counts)) - before
-        (language if layer in policy.model.get_decoder().layers else tower).append(dict(calls))
+        (language if layer in policy.model.get_decoder().layers else encoder).append(dict(calls))
 
     def mark(*_):
         before.clear()
@@ -467,15 +467,15 @@ def calls_by_layer(device, model):
             layer.register_forward_pre_hook(mark)
             layer.register_forward_hook(record)
     with torch.autocast(second_device.NAME, torch.bfloat16), second_device.counting() as counts:
-        return score(policy, video_samples()), language, tower
+        return score(policy, video_samples()), language, encoder
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_each_layer_makes_one_attention_call_for_all_prompts_and_windows(second, for_flash, kind):
     model = for_flash(kind)
-    gradient, language, tower = second(calls_by_layer, model)
+    gradient, language, encoder = second(calls_by_layer, model)
     assert language == [{FLASH: 1}] * 3
-    assert tower == [{SDPA if kind == "smolvlm" else FLASH: 1}] * 2  # its tiles are a batch
+    assert encoder == [{SDPA if kind == "smolvlm" else FLASH: 1}] * 2  # its tiles are a batch
     assert relative_error(gradient, score(make_policy(model, freeze_vision=False), video_samples())) < 0.1
 
 
@@ -497,10 +497,10 @@ def test_a_run_in_bf16_samples_and_learns_by_flash_attention_alone(second, for_f
 
 
 def decode(device, model):
-    """Answers that end at different times, and how much more often the host waits for them than for one token."""
+    """Completions that end at different times, and how much more often the host waits for them than for one token."""
     policy = make_policy(model, feature_cache_gb=0).to(device)
     prompts, waited = prepare(policy, talker.samples()), []
-    for tokens in (1, 1, 33):  # the first call also checks the kernels, and runs the tower
+    for tokens in (1, 1, 33):  # the first call also checks the kernels, and runs the vision encoder
         with second_device.counting() as counts:
             rollouts = NativeSampler()(policy, prompts, Sampling(4, 1.0, tokens), [SIMILARITY])
         waited.append(counts.waits.total())
@@ -508,7 +508,7 @@ def decode(device, model):
     return {name: values.cpu() for name, values in found.items()}, waited[2] - waited[1], attention_calls(counts)
 
 
-def test_decoding_waits_once_in_16_tokens_and_gives_the_cpus_answers(second, talkers):
+def test_decoding_syncs_once_in_16_tokens_and_gives_the_cpus_completions(second, talkers):
     found, waited, calls = second(decode, talkers())
     torch.testing.assert_close(found, decode("cpu", talkers())[0], atol=1e-4, rtol=0)
     assert found["lengths"].max() > 16

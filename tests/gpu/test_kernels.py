@@ -70,7 +70,7 @@ def test_other_ways_to_choose_run_too(tiny, sampler):
     assert_sampling_is_right(tiny(), torch.float32, EAGER, 1e-3, sampler)
 
 
-def test_a_compiled_block_serves_every_size(small):
+def test_a_compiled_layer_serves_every_size(small):
     assert_sampling_is_right(small, torch.bfloat16, Speedups(), 0.08)
     policy = make_policy(small, dtype=torch.bfloat16).cuda()
     with torch.compiler.set_stance("fail_on_recompile"):
@@ -79,7 +79,7 @@ def test_a_compiled_block_serves_every_size(small):
         )
 
 
-def test_the_host_waits_once_in_16_tokens(small):
+def test_the_host_syncs_once_in_16_tokens(small):
     policy = make_policy(small, dtype=torch.bfloat16, speedups=EAGER).cuda()
     policy.vocabulary.eos_ids = policy.vocabulary.banned_ids[:1]
     prompts, waits = prepare(policy, video_samples()), []

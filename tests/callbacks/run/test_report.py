@@ -32,7 +32,7 @@ def test_the_page_has_what_was_logged_and_is_whole_after_a_resume(project, mmrl)
     assert lines(page, "Reward") == {"train": logged("train/reward"), "val": logged("val/reward")}
     assert lines(page, "Entropy")["train"] == logged("train/entropy")
     assert lines(page, "Entropy")["target"] == ["step 1: 0.2", "step 2: 0.2", "step 3: 0.2"]
-    assert lines(page, "Answer length")["train"] == logged("train/length")
+    assert lines(page, "Completion length")["train"] == logged("train/length")
     assert lines(page, "Validation") == {"pass@1": logged("val/pass@1")}
     assert list(lines(page, "Seconds a step")) == ["sample", "reward", "signals", "update", "step"]
     tabs = [label.text for tabs in page.find(".tabs") for label in tabs.find("label")]
@@ -58,7 +58,7 @@ def test_validating_a_checkpoint_shows_the_new_scores_and_not_those_of_its_run(p
     page = read_page(project / "runs/version_1/report.html")
     cards = page.find(".headlines")[0].find(".card")
     assert {card.find("small")[0].text: card.find("b")[0].text for card in cards}["Held-out reward"] == "7"
-    assert [label.text for tabs in page.find(".tabs") for label in tabs.find("label")] == ["Answers"]
+    assert [label.text for tabs in page.find(".tabs") for label in tabs.find("label")] == ["Completions"]
 
 
 def test_tokens_are_shaded_by_the_credit_that_they_got_beside_their_frames(tiny, tmp_path):
@@ -68,7 +68,7 @@ def test_tokens_are_shaded_by_the_credit_that_they_got_beside_their_frames(tiny,
     credit = rollouts.token_advantage[:3]
     assert not rollouts.loss_mask[:3].all()
     for row, answer in zip(
-        rollouts.reward[:3].argsort(descending=True, stable=True), group.find(".answer"), strict=True
+        rollouts.reward[:3].argsort(descending=True, stable=True), group.find(".completion"), strict=True
     ):
         tokens, length = answer.find(".t"), rollouts.lengths[row]
         signed = [token.style("--c") * (-1 if "down" in token.classes else 1) for token in tokens]

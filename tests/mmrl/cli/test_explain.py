@@ -25,7 +25,7 @@ def explain(project, mmrl, tiny):
 
 
 @pytest.mark.parametrize("kind", ["qwen2_5_vl", "qwen3_vl", "smolvlm"])
-def test_a_clip_gets_every_signal_and_every_methods_credit(explain, project, kind):
+def test_a_video_gets_every_signal_and_every_methods_credit(explain, project, kind):
     write_clip(project / "clip.mp4")
     page, found = explain("--video", "clip.mp4", "--num_frames", 10, "--completion", "It is 12.", kind=kind)
     assert "".join(found["tokens"]) == "It is 12."
@@ -58,11 +58,11 @@ def test_entropy_and_visual_dependence_are_those_of_the_models_own_forward(expla
     assert found["signals"]["temporal"] == [0] * len(ids)
 
 
-def test_the_models_own_answer_is_the_same_each_time(explain):
+def test_the_models_own_completion_is_the_same_each_time(explain):
     (page, first), (_, second) = (explain("--image", "0.png", "--image", "1.png") for _ in range(2))
     assert first == second
     assert (len(first["tokens"]), len(page.find("img"))) == (5, 2)
-    assert "cut off at the limit" in page.text
+    assert "truncated at the limit" in page.text
 
 
 def test_markup_stays_text_and_characters_stay_whole(explain, tiny):
@@ -93,7 +93,7 @@ def test_a_model_without_an_adapter_gets_what_can_be_measured(explain):
         ("--image 0.png --prompt two words", "in quotes"),
         ("--image 0.png --prompt <image><image>", "2 <image> mark(s), but the command gives 1"),
         ("--image 0.png --completion=", "--completion is empty"),
-        ("--image 0.png --completion <|image_pad|>", "keeps for media"),
+        ("--image 0.png --completion <|image_pad|>", "a reserved media token"),
         ("--image 0.png --out 0.png", "--out and --image are both 0.png"),
         ("--image 0.png --json out.html", "--json and --out are both"),
         ("--image 0.png --out .", "is a folder"),

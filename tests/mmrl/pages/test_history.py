@@ -82,7 +82,7 @@ def test_groups_with_credit_come_first_and_a_long_answer_loses_its_middle(tiny, 
     found = excerpts.of_training(rollouts, load_adapter(tiny()).tokenizer, 1)
     assert [(answer["reward"], answer["times"]) for answer in found[0]["answers"]] == [(9, 1), (4, 1), (3, 1), (0, 2)]
 
-    best, *_, worst = shown(History(training={1: found}), 1).find(".answer")
+    best, *_, worst = shown(History(training={1: found}), 1).find(".completion")
     tokens = best.find(".t")
     assert (len(tokens), best.find(".tag")[0].text) == (excerpts.MOST_TOKENS, "500 tokens not shown")
     assert [tokens[place].style("--c") for place in (0, 1, -1)] == [0, 0.5, 1]
@@ -105,4 +105,4 @@ def test_markup_stays_text_in_every_field(tiny, shown):
     page = shown(history, 1)
     assert page.find(".tokens")[0].text == MARKUP + "\\x00é😀"
     assert page.find(".question")[0].text == MARKUP + "\\ud800"
-    assert page.text.count(MARKUP) == 2 * 4 + 1  # the question, id, reference and answer of each, and the metric
+    assert page.text.count(MARKUP) == 2 * 4 + 1  # the question, id, reference and completion of each, and the metric

@@ -11,7 +11,7 @@ from torch.profiler import ProfilerActivity, profile
 from mmrl.cli import main
 from mmrl.cli.recipes import recipes
 from mmrl.planning.repeats import Repeats
-from tests.helpers import doc_commands, doc_examples, picture, write_jsonl
+from tests.helpers import doc_commands, picture, write_jsonl
 from tests.shapes import save_shape
 
 GIB = 2**30
@@ -41,7 +41,7 @@ def test_a_micro_batch_of_3b_takes_few_operations(plan):
     whole = "--model.freeze_vision false --model.gradient_checkpointing true --model.micro_batch_tokens 16384"
     batch = "--data.batch_size 6 --model.group_size 5 --answer_tokens 400 --media_size 600x450 --text_tokens 114"
     found = plan(f"{FSDP} {whole} {batch} --model.sampler vllm", "3B")
-    assert "6 prompts of 450 tokens" in found["text"]  # with their answers, 14,700
+    assert "6 prompts of 450 tokens" in found["text"]  # with their completions, 14,700
     update, weights = found["phases"]["update"], 3.75e9
     assert update["device_ops"] < 20_000
     # Each of 8 ranks holds its share of the weights and of Adam's two moments, in float32.
@@ -97,7 +97,7 @@ def test_work_that_is_multiplied_costs_what_it_would_if_it_ran(options, plan, mo
         assert multiplied[name] == pytest.approx(figures, rel=0.02), name
 
 
-def test_native_sampling_waits_once_in_16_tokens(plan):
+def test_native_sampling_syncs_once_in_16_tokens(plan):
     short, long = (plan(f"{SHORT} --model.max_new_tokens 330 --answer_tokens {n}")["phases"] for n in (160, 320))
     assert long["sample"]["host_syncs"] - short["sample"]["host_syncs"] == 160 / 16
     assert long["sample"]["tflop"] > 1.5 * short["sample"]["tflop"]
@@ -117,13 +117,13 @@ def test_a_run_that_does_not_fit_names_what_to_change(options, setting, plan):
     assert setting in found["text"].partition("It does not fit")[2]
 
 
-def test_the_page_shows_what_is_printed_and_no_file_is_written(shape, mmrl, tmp_path, monkeypatch):
+def test_the_pages_command_prints_every_phase_and_writes_no_file(shape, mmrl, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     words = [*doc_commands("plan.md")[0], "--model.model_name", shape("small"), *SHORT.split()]
     status, printed = mmrl(*words, "--data.batch_size", 4, "--ckpt_path", "absent.ckpt")
-    table = doc_examples("plan.md", "text")[0].split("\n\n")[1].splitlines()
+    phases = ["phase", "at_rest", "sample", "reference", "old_policy", "update", "optimizer", "validate"]
     assert status == 0
-    assert [line.split()[0] for line in printed.split("\n\n")[1].splitlines()] == [line.split()[0] for line in table]
+    assert [line.split()[0] for line in printed.split("\n\n")[1].splitlines()] == phases
     assert "vLLM: its memory is taken to be its share of the GPU, 48.0 GiB" in printed
     assert not list(Path().iterdir())
     assert not torch.distributed.is_initialized()

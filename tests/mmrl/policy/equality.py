@@ -18,8 +18,8 @@ def assert_paths_agree(shared, plain, rollouts):
         gradients.append({name: p.grad for name, p in policy.named_parameters() if p.grad is not None})
     torch.testing.assert_close(*logps, atol=1e-4, rtol=0)
     assert gradients[0].keys() == gradients[1].keys()
-    # The tower's gradient is checked by itself, or the language model's could drown it.
-    for in_tower in {"vis" in name for name in gradients[1]}:
-        found, expected = (flat(g for name, g in each.items() if ("vis" in name) == in_tower) for each in gradients)
+    # The vision encoder's gradient is checked by itself, or the language model's could drown it.
+    for in_encoder in {"vis" in name for name in gradients[1]}:
+        found, expected = (flat(g for name, g in each.items() if ("vis" in name) == in_encoder) for each in gradients)
         assert relative_error(found, expected) < 1e-4
     return list(gradients[0])

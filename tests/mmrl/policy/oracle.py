@@ -1,4 +1,4 @@
-"""Scores answers with transformers alone: the processor's own output through the model's own forward."""
+"""Scores completions with transformers alone: the processor's own output through the model's own forward."""
 
 import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
@@ -13,7 +13,7 @@ class Oracle:
         text = self.processor.apply_chat_template(sample.messages, add_generation_prompt=True, tokenize=False)
         video = {}
         if sample.videos:
-            # Every clip here is a file of 10 frames a second, from which frames were taken at even steps.
+            # Every video here is a file of 10 frames a second, from which frames were taken at even steps.
             timing = []
             for clip in sample.videos:
                 indices = [round(10 * time) for time in clip.times]
@@ -29,22 +29,22 @@ class Oracle:
         return inputs
 
     @torch.no_grad()
-    def forward(self, inputs, answer):
-        inputs = {**inputs, "input_ids": torch.cat([inputs["input_ids"], answer[None]], dim=1)}
+    def forward(self, inputs, completion):
+        inputs = {**inputs, "input_ids": torch.cat([inputs["input_ids"], completion[None]], dim=1)}
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
         if "mm_token_type_ids" in inputs:
-            inputs["mm_token_type_ids"] = torch.nn.functional.pad(inputs["mm_token_type_ids"], (0, len(answer)))
+            inputs["mm_token_type_ids"] = torch.nn.functional.pad(inputs["mm_token_type_ids"], (0, len(completion)))
         self.model.base_model.rope_deltas = None
         return self.model(**inputs, output_hidden_states=True, use_cache=False)
 
-    def measures(self, inputs, answer, banned, temperature=1.0):
-        """Each answer token's log-probability, entropy and visual similarity, worked out the long way."""
-        output = self.forward(inputs, answer)
-        logits = output.logits[0, -len(answer) - 1 : -1] / temperature
+    def measures(self, inputs, completion, banned, temperature=1.0):
+        """Each completion token's log-prob, entropy and visual similarity, worked out the long way."""
+        output = self.forward(inputs, completion)
+        logits = output.logits[0, -len(completion) - 1 : -1] / temperature
         distribution = torch.distributions.Categorical(logits=logits.index_fill(1, banned, -torch.inf))
         ids = inputs["input_ids"][0]
         vision = (ids == self.model.config.image_token_id) | (ids == getattr(self.model.config, "video_token_id", -1))
-        similarity = torch.zeros(len(answer))
+        similarity = torch.zeros(len(completion))
         if vision.any():
             cosines = [
                 torch.cosine_similarity(hidden[0, len(ids) :, None], hidden[0, None, : len(ids)][:, vision], dim=-1)
@@ -52,7 +52,7 @@ class Oracle:
             ]
             similarity = torch.stack(cosines).mean(dim=(0, 2))
         return {
-            "logp": distribution.log_prob(answer),
+            "logp": distribution.log_prob(completion),
             "entropy": distribution.entropy(),
             "visual_similarity": similarity,
         }

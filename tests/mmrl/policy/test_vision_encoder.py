@@ -5,7 +5,7 @@ from tests.helpers import make_policy, picture, prepare, random_answers, sample
 
 
 def counted(policy, monkeypatch):
-    """A list that grows by one for each unit that the tower encodes."""
+    """A list that grows by one for each unit that the vision encoder encodes."""
     units, encode = [], policy.adapter.encode
     monkeypatch.setattr(policy.adapter, "encode", lambda model, batch: units.extend(batch) or encode(model, batch))
     return units
@@ -16,7 +16,7 @@ def three_prompts_of_two_images(policy):
     return random_answers(prepare(policy, samples), [[2, 3]] * 3)
 
 
-def test_a_frozen_tower_runs_once_per_distinct_image_across_passes_and_epochs(tiny, monkeypatch):
+def test_a_frozen_vision_encoder_runs_once_per_distinct_image_across_passes_and_epochs(tiny, monkeypatch):
     policy = make_policy(tiny())
     units, rollouts = counted(policy, monkeypatch), three_prompts_of_two_images(policy)
     first = policy.measure(rollouts).logp
@@ -40,7 +40,7 @@ def test_the_store_keeps_to_its_budget(tiny, monkeypatch, room_for, encoded_agai
     assert policy.vision_encoder.stored_bytes == room_for * one_image
 
 
-def test_a_trained_tower_runs_again_for_the_gradient_and_in_the_next_step(tiny, monkeypatch):
+def test_a_trained_vision_encoder_runs_again_for_the_gradient_and_in_the_next_step(tiny, monkeypatch):
     policy = make_policy(tiny(), freeze_vision=False)
     units, rollouts = counted(policy, monkeypatch), three_prompts_of_two_images(policy)
     policy.measure(rollouts)

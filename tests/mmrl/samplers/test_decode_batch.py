@@ -7,7 +7,7 @@ import torch
 from torch._dynamo.testing import CompileCounter
 
 from mmrl.policy.policy import SIMILARITY
-from mmrl.policy.speedups.compiling import any_size
+from mmrl.policy.speedups.compiling import any_size, compiled_forward
 from mmrl.records.rollouts import Sampling
 from mmrl.samplers import NativeSampler, native
 from mmrl.samplers import decode_batch as decode_batch
@@ -25,7 +25,7 @@ def ending_early(model_name):
 
 @pytest.mark.parametrize("similarity", [False, True])
 @torch.no_grad()
-def test_a_step_is_one_graph_that_is_not_compiled_again_as_answers_finish(tiny, similarity, monkeypatch):
+def test_a_step_is_one_graph_that_is_not_compiled_again_as_completions_finish(tiny, similarity, monkeypatch):
     policy = ending_early(tiny("smolvlm" if similarity else "qwen2_5_vl"))
     arguments = (policy, prepare(policy, mixed_samples()), SAMPLING, NativeSampler()._choose, similarity)
     expected = DecodeBatch(*arguments).run()
@@ -71,7 +71,7 @@ def test_decode_batches_are_sized_from_free_memory(tiny, prompts_that_fit, sizes
     assert [len(each.cache.lengths) for each in seen] == sizes
 
 
-def test_a_draw_is_the_inverse_of_the_cumulative_distribution_across_blocks():
+def test_sampling_is_the_inverse_of_the_cumulative_distribution_across_blocks():
     stream = torch.Generator().manual_seed(0)
     logits = 3 * torch.randn(1300, generator=stream).where(torch.rand(1300, generator=stream) < 0.5, -1e9)
     logits[512:1024] = logits[-5:] = logits[:5] = -1e9
@@ -83,3 +83,13 @@ def test_a_draw_is_the_inverse_of_the_cumulative_distribution_across_blocks():
     found = NativeSampler()._choose(logp.expand(len(draws), -1), draws)
     assert found[:-1].equal(torch.searchsorted(ends, draws[:-1] * ends[-1], right=True))
     assert (logp[found] > -100).all()
+
+
+@torch.no_grad()
+def test_a_batch_of_one_row_is_not_compiled(tiny):
+    policy = make_policy(tiny())
+    prompts, choose = prepare(policy, mixed_samples()[1:2]), NativeSampler()._choose
+    one, two = (DecodeBatch(policy, prompts, Sampling(rows, 1.0, 3, 3), choose, compiled=True) for rows in (1, 2))
+    assert two.decoder.run_layer is compiled_forward()
+    assert one.decoder.run_layer is not compiled_forward()
+    assert one.run()["mask"].all()

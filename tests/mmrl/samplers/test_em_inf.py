@@ -24,7 +24,7 @@ def test_each_row_stops_once_its_entropy_is_under_the_threshold():
     assert entropy(held_back.log_softmax(dim=1))[2] > entropy(sharpened.log_softmax(dim=1))[2] + 0.01
 
 
-def test_it_draws_likelier_tokens_and_applies_the_temperature_afterwards(tiny):
+def test_it_samples_likelier_tokens_and_applies_the_temperature_afterwards(tiny):
     policy = make_policy(tiny())
     prompts, sampling = prepare(policy, mixed_samples()[:2]), Sampling(16, 0.5, 4)
     plain, idle, sharp = (

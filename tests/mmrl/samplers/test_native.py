@@ -21,7 +21,7 @@ def favour(policy, ids, boost):
 
 
 def ending_early(model_name, **options):
-    """A policy for which one token in six or so is an end token, so that answers end at many lengths."""
+    """A policy for which one token in six or so is an EOS token, so that completions end at many lengths."""
     policy = make_policy(model_name, **options)
     policy.vocabulary.eos_ids = torch.arange(0, 256, 6)
     return policy
@@ -40,7 +40,7 @@ def test_what_it_reports_equals_the_models_own_forward(tiny, kind, share, signal
     Oracle(tiny(kind)).assert_matches(rollouts, found, policy.vocabulary.banned_ids)
 
 
-def test_an_answer_stops_at_its_first_end_token_and_keeps_it(family):
+def test_a_completion_stops_at_its_first_eos_token_and_keeps_it(family):
     policy = ending_early(family)
     rollouts = NativeSampler()(policy, prepare(policy, mixed_samples()), replace(SAMPLING, max_new_tokens=5))
     assert set(rollouts.truncated.tolist()) == {True, False}
@@ -50,12 +50,12 @@ def test_an_answer_stops_at_its_first_end_token_and_keeps_it(family):
         assert length == 5 or not truncated
 
 
-def test_every_end_token_of_the_checkpoint_counts(tiny):
+def test_every_eos_token_of_the_checkpoint_counts(tiny):
     policy = make_policy(tiny())
     assert policy.adapter.tokenizer.convert_ids_to_tokens(policy.vocabulary.eos_ids) == ["<|end|>", "<|pad|>"]
 
 
-def test_each_prompt_is_run_once_and_finished_answers_are_dropped(family):
+def test_each_prompt_is_run_once_and_finished_completions_are_dropped(family):
     policy = ending_early(family)
     prompts, seen = prepare(policy, mixed_samples()), []
     policy.model.get_decoder().layers[0].register_forward_hook(lambda _, __, output: seen.append(output.shape[:2]))
@@ -88,7 +88,7 @@ def test_min_new_tokens_holds_in_sampling_and_in_scoring(tiny):
     torch.testing.assert_close(policy.measure(rollouts).logp, rollouts.sampler_logp, atol=1e-4, rtol=0)
 
 
-def test_answers_depend_on_the_seed_and_record_but_not_on_the_batch(family):
+def test_completions_depend_on_the_seed_and_record_but_not_on_the_batch(family):
     policy = ending_early(family)
     prompts = prepare(policy, mixed_samples())
     together = NativeSampler()(policy, prompts, SAMPLING).texts
@@ -107,7 +107,7 @@ def test_answers_depend_on_the_seed_and_record_but_not_on_the_batch(family):
         ({"top_k": 2, "top_p": 0.6}, [0, 1, 0, 0, 0]),
     ],
 )
-def test_tokens_are_drawn_in_proportion(options, expected):
+def test_tokens_are_sampled_in_proportion(options, expected):
     logp = torch.tensor([0.1, 0.5, 0.0, 0.15, 0.25]).log().expand(1000, -1)
     tokens = NativeSampler(**options)._choose(logp, torch.arange(1000) / 1000)
     assert (tokens.bincount(minlength=5) / 1000).tolist() == pytest.approx(expected, abs=0.002)

@@ -24,7 +24,7 @@ from mmrl.scaling.sharding import local
 from mmrl.signals import Signal
 from mmrl.utils.errors import brief
 from tests.helpers import Checksum, Recorder, clip, make_module, make_trainer, picture, sample
-from tests.mmrl.samplers.stand_in import on_a_shared_engine
+from tests.mmrl.samplers.vllm.stand_in import on_a_shared_engine
 
 GLOBAL_BATCH = 4
 TIMEOUT_MINUTES = 17
@@ -43,10 +43,10 @@ class FailsOnVideo(Checksum):
 
 
 class Uneven(Signal):
-    """Runs the model once more for each clip, so not equally often on each rank, and sums over ranks in between."""
+    """Runs the model once more for each video, so not equally often on each rank, and sums over ranks in between."""
 
     name = "uneven"
-    needs = ("ref_logp",)  # which is then taken by the rank that drew the answers
+    needs = ("ref_logp",)  # which is then taken by the rank that drew the completions
 
     def __init__(self, fails=False):
         self.fails = fails
@@ -70,13 +70,13 @@ class UnevenCredit(TokenCredit):
         return rollouts.token_advantage * (1 + rollouts.signals["uneven"] / 10)
 
 
-class GatheredBlocks(Callback):
+class GatheredLayers(Callback):
     """The most blocks that were whole at once: while sampling, validating, and in other passes without gradient."""
 
     def on_train_start(self, trainer, module):
         self.most = {"sampling": 0, "validating": 0, "measuring": 0}
         models = [module.policy, *module._references]
-        blocks = [block for model in models for block in model.model.get_decoder().layers]
+        layers = [layer for model in models for layer in model.model.get_decoder().layers]
         self.phase, sample = "measuring", module._collector.sampling
 
         @contextmanager
@@ -89,12 +89,12 @@ class GatheredBlocks(Callback):
         def count(*_):
             if not torch.is_grad_enabled():
                 phase = self.phase if trainer.training else "validating"
-                whole = sum(not isinstance(next(block.parameters()), DTensor) for block in blocks)
+                whole = sum(not isinstance(next(layer.parameters()), DTensor) for layer in layers)
                 self.most[phase] = max(self.most[phase], whole)
 
         module._collector.sampling = sampling
-        for block in blocks:
-            block.mlp.register_forward_hook(count)
+        for layer in layers:
+            layer.mlp.register_forward_hook(count)
 
 
 def records(broken=()):
@@ -115,8 +115,8 @@ def rising_stare():
 
 METHODS = {cls.__name__: {"cls": cls} for cls in (GRPO, PEPO, VideoKTR, VPPO, PGPO)}
 VARIANTS = {
-    # All of the first rank's groups tie, so it needs another's pixels: for the old policy, and to train the tower.
-    "trained tower": {
+    # All of the first rank's groups tie, so it needs another's pixels: for the old policy and the encoder.
+    "trained encoder": {
         "kind": "qwen3_vl",
         "options": {
             "freeze_vision": False,
@@ -131,10 +131,10 @@ VARIANTS = {
     "lora": {"cls": VideoKTR, "kind": "smolvlm", "options": {"lora": LoRA(4), "freeze_vision": False}},
     "several updates": {"cls": PAPO, "options": {"through_blackened": True, "minibatches": 2, "passes": 2}},
     "dynamic sampling": {"cls": DAPO, "options": {"rewards": [TiesOnText()]}},
-    # Only ranks with a clip sample again, and the last batch of validation leaves the second rank without a prompt.
+    # Only ranks with a video sample again, and the last batch of validation leaves the second rank without a prompt.
     "second round": {
         "cls": TGRPO,
-        "callbacks": lambda: [GatheredBlocks()],
+        "callbacks": lambda: [GatheredLayers()],
         "options": {"length_bonus": 0, "sampler": NativeSampler(gather_weights=False)},
     },
     "plain path": {"kind": "qwen2_vl", "options": {"kl_coef": 0.1}},
@@ -154,10 +154,10 @@ VARIANTS = {
         "options": {"objective": TROLL(0.005), "loss_terms": [SENTLoss()], "passes": 2, "micro_batch_tokens": 90},
     },
     "uneven passes": {
-        "callbacks": lambda: [GatheredBlocks()],
+        "callbacks": lambda: [GatheredLayers()],
         "options": {"credit": UnevenCredit(), "kl_coef": 0.1, "minibatches": 2, "micro_batch_tokens": 90},
     },
-    # The first ranks start with no prompt, and one rank alone asks again for its clips.
+    # The first ranks start with no prompt, and one rank alone asks again for its videos.
     "shared engine": {
         "cls": TGRPO,
         "broken": (0, 1),
@@ -221,11 +221,11 @@ def run(name, model_of, folder, accelerator="cpu"):
     )
     load = module.configure_model
 
-    def load_with_many_end_tokens():  # so that answers differ in length
+    def load_with_many_eos_tokens():  # so that completions differ in length
         load()
         module.policy.vocabulary.eos_ids = torch.arange(0, 256, 5, device=module.policy.device)
 
-    module.configure_model = load_with_many_end_tokens
+    module.configure_model = load_with_many_eos_tokens
     sizes = {"batch_size": GLOBAL_BATCH // count, "val_batch_size": 2, "shuffle": False, "num_workers": 0}
     data = VideoDataModule(records(scenario.get("broken", ())), records()[:5], **sizes, **scenario.get("data", {}))
     recorder = Metrics()
@@ -256,7 +256,7 @@ def run(name, model_of, folder, accelerator="cpu"):
         "bytes": {key: sum(local(each).nbytes for each in tensors) for key, tensors in held.items()},
         "weights": {key: value.cpu().clone() for key, value in module.policy.named_weights()},
         "metrics": [*recorder.metrics, {key: float(value) for key, value in trainer.callback_metrics.items()}],
-        "gathered": [each.most for each in trainer.callbacks if isinstance(each, GatheredBlocks)],
+        "gathered": [each.most for each in trainer.callbacks if isinstance(each, GatheredLayers)],
         "trained": [name for name in recorder.trained if name],  # a filler has no id
         "lengths": [each.lengths.tolist() for each in recorder.rollouts if each],
         "timeouts": timeouts(module) if trainer.strategy is fsdp and accelerator == "cpu" else [],

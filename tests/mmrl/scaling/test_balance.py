@@ -1,4 +1,4 @@
-"""How answers are dealt out to ranks and micro-batches."""
+"""How completions are dealt out to ranks and micro-batches."""
 
 import itertools
 import math
@@ -9,7 +9,7 @@ import pytest
 from mmrl.scaling.balance import Work, balance
 
 BUDGET = 16384
-# Ranks, prompts on each in a pass, answers to each, and the share of groups that do not tie.
+# Ranks, prompts on each in a pass, completions to each, and the share of groups that do not tie.
 RECIPES = {
     "geometry3k": (8, 16, 5, 1),
     "geometry3k on 16": (16, 8, 5, 1),
@@ -20,7 +20,7 @@ RECIPES = {
 
 
 def like_geometry3k(seed, ranks, prompts, completions, untied=1):
-    """Prompts of about 400 tokens. Answers have as many on average, with a long tail, and some problems take more."""
+    """Prompts of about 400 tokens. Completions have as many on average, with a long tail that varies by problem."""
     stream, rows, groups = random.Random(seed), itertools.count(), []
     for rank in [rank for rank in range(ranks) for _ in range(prompts) if stream.random() < untied]:
         usual = stream.gauss(math.log(330), 0.4)
@@ -30,7 +30,7 @@ def like_geometry3k(seed, ranks, prompts, completions, untied=1):
 
 
 def tokens(plan, groups):
-    """For each rank, those of each micro-batch. A prompt counts in every one that has any of its answers."""
+    """For each rank, those of each micro-batch. A prompt counts in every one that has any of its completions."""
     group_of = {row: number for number, group in enumerate(groups) for row in group.completions}
 
     def cost(rows):
@@ -54,7 +54,7 @@ def test_the_busiest_rank_has_at_most_1_08_times_the_mean_tokens(recipe):
     assert max(unbalanced) > 1.1
 
 
-def test_most_answers_stay_with_their_pixels():
+def test_most_completions_stay_with_their_pixels():
     groups = like_geometry3k(0, *RECIPES["geometry3k"])
     holder = {row: group.holder for group in groups for row in group.completions}
     stay = [holder[row] == rank for rank, own in enumerate(balance(groups, 8, BUDGET)) for rows in own for row in rows]
@@ -63,7 +63,7 @@ def test_most_answers_stay_with_their_pixels():
 
 @pytest.mark.parametrize("budget", [0, 1, 700, 2000, BUDGET])
 @pytest.mark.parametrize(("ranks", "prompts", "untied"), [(2, 1, 1), (3, 5, 0.7), (8, 1, 0.3), (2, 1, 0)])
-def test_each_answer_runs_once_and_within_the_budget(ranks, prompts, untied, budget):
+def test_each_completion_runs_once_and_within_the_budget(ranks, prompts, untied, budget):
     for seed in range(5):
         groups = like_geometry3k(seed, ranks, prompts, 4, untied)
         plan = balance(groups, ranks, budget)

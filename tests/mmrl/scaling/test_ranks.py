@@ -44,7 +44,7 @@ def two(models, folders, one):
 def two_nodes(models, folders, two):
     shutil.copytree(folders[2] / "saves.ckpt", folders[4] / "given.ckpt")
     return run_scenarios(
-        [*METHODS, "trained tower", "over all nodes", "shared engine", "resumes"], 2, 2, models, folders[4]
+        [*METHODS, "trained encoder", "over all nodes", "shared engine", "resumes"], 2, 2, models, folders[4]
     )
 
 
@@ -67,17 +67,17 @@ def test_two_ranks_give_the_weights_and_metrics_of_one(name, one, two, tiny):
     assert "val/pass@1" in one(name)["metrics"][-1]
 
 
-@pytest.mark.parametrize("name", [*METHODS, "trained tower", "over all nodes", "shared engine"])
+@pytest.mark.parametrize("name", [*METHODS, "trained encoder", "over all nodes", "shared engine"])
 def test_so_do_two_nodes_of_two_ranks(name, one, two_nodes):
     assert_same_run(two_nodes[name], one(name))
 
 
-def test_a_rank_whose_groups_tie_takes_over_answers_with_their_pixels(one, two, two_nodes):
-    for results in (two["trained tower"], two_nodes["trained tower"]):
+def test_a_rank_whose_groups_tie_takes_over_completions_with_their_pixels(one, two, two_nodes):
+    for results in (two["trained encoder"], two_nodes["trained encoder"]):
         trained = [found["trained"] for found in results]
-        assert sorted(name for own in trained for name in own) == sorted(one("trained tower")["trained"])
+        assert sorted(name for own in trained for name in own) == sorted(one("trained encoder")["trained"])
         assert trained[0]
-        assert all(name.endswith("?") for name in trained[0])  # it drew answers to text alone
+        assert all(name.endswith("?") for name in trained[0])  # it drew completions to text alone
 
 
 def test_each_rank_holds_its_share_of_the_weights_and_the_optimiser(one, two, two_nodes):
@@ -108,7 +108,7 @@ def test_the_timeout_reaches_every_group(two_nodes):
         assert [found["timeouts"] for found in two_nodes[name]] == [[TIMEOUT_MINUTES] * groups] * 4
 
 
-def test_reference_old_policy_and_signal_passes_hold_one_whole_block(two):
+def test_reference_old_policy_and_signal_passes_hold_one_whole_layer(two):
     for found in two["uneven passes"]:
         (most,) = found["gathered"]
         assert most["measuring"] == 1 < most["sampling"]  # the next block is still on its way
@@ -127,7 +127,7 @@ def test_so_do_sampling_and_validation_without_gathered_weights(two):
         *[(name, "ZeroDivisionError") for name in ("bad reward", "bad reward, shared engine", "bad pass")],
     ],
 )
-def test_a_fault_on_one_rank_stops_both_with_its_cause(name, cause, two):
+def test_an_error_on_one_rank_stops_both_with_its_cause(name, cause, two):
     first, second = (found["error"] for found in two[name])
     assert cause in second
     assert first == f"Rank 1 stopped the run: {second}"
@@ -156,7 +156,7 @@ def test_a_sharded_checkpoint_exports(name, two, folders, mmrl, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 def test_fsdp_over_nccl_gives_the_weights_of_one_gpu(tiny, models, tmp_path):
-    names, devices = [*METHODS, "trained tower", "lora", "offload"], min(2, torch.cuda.device_count())
+    names, devices = [*METHODS, "trained encoder", "lora", "offload"], min(2, torch.cuda.device_count())
     exact = {"TEST_ACCELERATOR": "cuda", "NVIDIA_TF32_OVERRIDE": "0"}
     found = run_scenarios([*names, "bf16-mixed", "bf16-true"], 1, devices, models, tmp_path, **exact)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):

@@ -53,7 +53,7 @@ def test_a_character_is_written_by_its_last_token_and_belongs_to_all_of_them(tok
     assert pieces(tokenizer, ids) == ["a", "", "√", "√", "√", "b", ""]
 
 
-def test_an_answer_may_stop_within_a_character():
+def test_a_completion_may_stop_within_a_character():
     ids = [*BYTES.encode("a√")[:-1], *BYTES.encode("<mark><|end|>")]
     assert pieces(BYTES, ids) == ["a", "\ufffd", "\ufffd", "", ""]
 

@@ -9,7 +9,7 @@ from mmrl.policy.paths.packing import micro_batches, pack, token_budget
 from tests.helpers import bare_prompt, random_answers
 
 
-def test_answers_go_on_from_the_prompts_largest_position_and_start_from_its_last_token():
+def test_completions_go_on_from_the_prompts_largest_position_and_start_from_its_last_token():
     prompt = replace(
         bare_prompt(),
         ids=torch.tensor([7, 8, 8, 9]),
@@ -24,7 +24,7 @@ def test_answers_go_on_from_the_prompts_largest_position_and_start_from_its_last
 
 @pytest.mark.parametrize("share", [True, False])
 @pytest.mark.parametrize("seed", range(20))
-def test_micro_batches_hold_each_answer_once_and_keep_to_the_budget(seed, share):
+def test_micro_batches_hold_each_completion_once_and_keep_to_the_budget(seed, share):
     draw = random.Random(seed)
     prompts = [replace(bare_prompt(), ids=torch.zeros(draw.randint(1, 40))) for _ in range(draw.randint(1, 5))]
     rollouts = random_answers(prompts, [[draw.randint(1, 20) for _ in range(4)] for _ in prompts])

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from mmrl import Speedups
 from mmrl.policy.speedups import decode_linear as module
 from mmrl.policy.speedups.decode_linear import patched_linears
 from mmrl.records.rollouts import Sampling
@@ -75,3 +76,18 @@ def test_mixed_precision_casts_a_trained_weight_once_and_keeps_no_stale_copy(tin
         with torch.no_grad(), patched_linears(policy.model, CPU):
             head.weight.zero_()
             assert not head(torch.ones(1, head.in_features)).any()
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_switched_off_it_patches_no_layer_and_samples_the_same(tiny, mixed):
+    def sample(on):
+        policy, patched = make_policy(tiny(), speedups=Speedups(decode_linear=on)), set()
+        head = policy.model.get_output_embeddings()
+        weight = head.weight
+        head.register_forward_pre_hook(lambda *_: patched.add("forward" in vars(head) or head.weight is not weight))
+        with torch.autocast("cpu", enabled=mixed):
+            rollouts = NativeSampler()(policy, prepare(policy, mixed_samples()[1:2]), Sampling(3, 1.0, 12, 12))
+        assert patched == {on}
+        return rollouts.completion_ids, rollouts.sampler_logp
+
+    torch.testing.assert_close(sample(True), sample(False), atol=1e-5, rtol=0)

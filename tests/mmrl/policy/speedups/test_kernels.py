@@ -2,26 +2,14 @@ import logging
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from mmrl import Speedups
+from mmrl import GRPO, Speedups
 from mmrl.policy import policy as policy_module
-from mmrl.policy.paths.attention import PackedLayout
-from mmrl.policy.paths.forest import Forest, Segment
-from mmrl.policy.paths.kv_cache import LayerCache
 from mmrl.policy.speedups.kernels import Kernels
-from mmrl.samplers import NativeSampler
-from mmrl.samplers.decode_check import decoding_gap
-from tests.helpers import make_policy, mixed_samples, prepare, random_answers
+from tests.helpers import fit, make_module, make_policy, mixed_samples, prepare, random_answers
 from tests.mmrl.policy.equality import assert_paths_agree
-
-
-def test_a_segment_sees_its_ancestors_at_any_depth():
-    forest = Forest([Segment(2), Segment(1, 0), Segment(2, 1), Segment(0, 0), Segment(1, 0), Segment(1)])
-    assert forest.key_places().tolist() == [0, 1, 0, 1, 2, 0, 1, 2, 3, 4, 0, 1, 5, 6]
-    blank, own = torch.zeros(7, 1, 7), torch.eye(7)[:, None]
-    weights = PackedLayout(forest, blank.device, varlen=False).attend(None, blank, blank, own, 1.0)[:, 0]
-    seen = [row.nonzero()[:, 0].tolist() for row in weights]
-    assert seen == [[0], [0, 1], [0, 1, 2], [0, 1, 2, 3], [0, 1, 2, 3, 4], [0, 1, 5], [6]]
 
 
 def test_a_kernel_that_fails_is_named_once_and_left(tiny, monkeypatch, caplog):
@@ -51,20 +39,20 @@ def test_one_that_agrees_is_checked_once_and_one_that_is_off_never():
     assert len(checks) == 1
 
 
-@torch.no_grad()
-def test_the_check_of_decoding_sees_keys_in_the_wrong_place(tiny, monkeypatch):
-    arguments = (make_policy(tiny()), NativeSampler()._choose, False, False)
-    assert decoding_gap(*arguments) < 1e-5
-    attend = LayerCache.attend
-
-    def from_the_other_prompt(layer, *inputs):
-        return attend(layer._replace(prompt_values=layer.prompt_values.flip(1)), *inputs)
-
-    monkeypatch.setattr(LayerCache, "attend", from_the_other_prompt)
-    assert decoding_gap(*arguments) > 0.01
-
-
 def test_the_switches_are_options(project, mmrl):
     status, printed = mmrl("fit", "--config", "run.yaml", "--model.speedups.compile", "false", "--print_config")
     assert status == 0
     assert "varlen_attention: true\n      compile: false\n      cuda_graphs: true" in printed
+
+
+def test_cudnn_attention_is_off_during_a_run_unless_that_is_switched_off(tiny):
+    def gradient(on):
+        seen, module = [], make_module(GRPO, tiny(), max_new_tokens=2, speedups=Speedups(no_cudnn_attention=on))
+        watch = LambdaCallback(on_train_batch_start=lambda *_: seen.append(torch.backends.cuda.cudnn_sdp_enabled()))
+        (found,) = fit(module, callbacks=[watch]).gradients
+        assert (seen, torch.backends.cuda.cudnn_sdp_enabled()) == ([not on], True)
+        assert found.any()
+        return found
+
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):  # whatever ran before
+        assert torch.equal(gradient(True), gradient(False))

@@ -1,7 +1,6 @@
 """What is dropped in the forward pass comes back to the same bits, and does take less memory."""
 
 import gc
-from contextlib import nullcontext
 
 import pytest
 import torch
@@ -10,8 +9,7 @@ from torch.nn.functional import silu
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mmrl import LoRA
-from mmrl.policy.paths import packed as shared
+from mmrl import LoRA, Speedups
 from mmrl.policy.speedups.recompute import recomputable, recomputing
 from tests.helpers import flat, make_policy, mixed_samples, prepare, random_answers
 
@@ -41,14 +39,14 @@ class Allocations(TorchDispatchMode):
         ({"lora": LoRA(rank=2)}, False, 0.75),
         ({"freeze_vision": False}, False, 0.75),
     ],
-    ids=["float32", "mixed", "lora", "tower"],
+    ids=["float32", "mixed", "lora", "encoder"],
 )
-def test_the_gradient_is_the_same_from_less_memory(family, options, mixed, at_most, monkeypatch):
+def test_the_gradient_is_the_same_from_less_memory(family, options, mixed, at_most):
     policy = make_policy(family, **options)
     rollouts = random_answers(prepare(policy, mixed_samples()), [[5, 1, 9], [3, 7], [1, 1], [4, 2, 6]])
     held, gradients = [], []
-    for context in (recomputing, nullcontext):
-        monkeypatch.setattr(shared, "recomputing", context)
+    for recompute in (True, False):
+        policy.path.recompute = recompute
         with Allocations() as memory, torch.autocast("cpu", enabled=mixed, cache_enabled=False):
             states, _ = policy.states(rollouts)
         held.append(memory.held())
@@ -106,3 +104,17 @@ def test_a_copy_that_was_filled_in_place_is_dropped_too():
     del padded
     assert storage.expired()
     assert torch.equal(torch.autograd.grad(sines.sum(), x)[0], x.cos() * torch.tensor([[2], [1], [1]]))
+
+
+def test_switched_off_it_keeps_the_activations_and_gives_the_same_gradient(tiny):
+    held, gradients = [], []
+    for on in (True, False):
+        policy = make_policy(tiny(), speedups=Speedups(recompute_activations=on))
+        with Allocations() as memory:
+            states, _ = policy.states(random_answers(prepare(policy, mixed_samples()[1:2]), [[5, 9]]))
+        held.append(memory.held())
+        states.sin().sum().backward()
+        gradients.append(flat(weight.grad for weight in policy.parameters() if weight.grad is not None))
+    assert held[0] < 0.75 * held[1]
+    assert gradients[0].any()
+    assert torch.equal(*gradients)

@@ -1,6 +1,4 @@
 import re
-import subprocess
-import sys
 import warnings
 
 import pytest
@@ -8,6 +6,7 @@ import torch
 
 from mmrl.policy.policy import Policy
 from tests.helpers import write_jsonl
+from tests.mmrl.scaling.launch import run_all
 
 
 @pytest.mark.parametrize(
@@ -56,24 +55,24 @@ def test_a_users_mistake_gets_one_short_message(project, mmrl, words, message):
     assert "\n" not in error
 
 
-def test_a_fault_in_a_loader_worker_ends_the_real_command_without_a_traceback(project):
+def test_an_error_in_a_loader_worker_ends_the_real_command_without_a_traceback(project):
     words = ["fit", "--config", "run.yaml", "--data.num_workers", "2", "--model.max_prompt_tokens", "44"]
-    done = subprocess.run([sys.executable, "-m", "mmrl", *words], capture_output=True, text=True, timeout=300)
-    assert done.returncode == 1
-    assert "Traceback" not in done.stderr
-    assert "mmrl: error: data.jsonl:3 (id 'two')" in done.stderr
+    statuses, printed = run_all([["-m", "mmrl", *words]], "log.txt", project)
+    assert statuses == [1]
+    assert "Traceback" not in printed
+    assert "mmrl: error: data.jsonl:3 (id 'two')" in printed
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "fault", "message"),
+    ("owner", "name", "error", "message"),
     [
         (Policy, "score", torch.OutOfMemoryError("CUDA out of memory."), "out of memory.*gradient_checkpointing true"),
         (torch, "save", OSError(28, "No space left"), "Cannot write the checkpoint .*last.ckpt.*No space left"),
     ],
 )
-def test_a_full_device_or_disk_gets_a_short_message(project, mmrl, monkeypatch, owner, name, fault, message):
+def test_a_full_device_or_disk_gets_a_short_message(project, mmrl, monkeypatch, owner, name, error, message):
     def fail(*_):
-        raise fault
+        raise error
 
     monkeypatch.setattr(owner, name, fail)
     status, printed = mmrl("fit", "--config", "run.yaml", "--data.val", "null", "--trainer.max_steps", "1")

@@ -34,7 +34,7 @@ from tests.helpers import (
     sample,
     video_samples,
 )
-from tests.mmrl.samplers.engines import ENVIRONMENT, SMALL, save_wide_model, serve
+from tests.mmrl.samplers.vllm.engines import ENVIRONMENT, SMALL, save_wide_model, serve
 from tests.mmrl.scaling.launch import free_port, run_all
 from tests.tiny import FAMILIES
 
@@ -83,13 +83,13 @@ def load(machine, kind):
     return make_policy(machine.model(kind), dtype=getattr(torch, machine.dtype)).to(machine.device)
 
 
-def answer(sampler, policy, sampling=GREEDY, samples=SAMPLES):
+def complete(sampler, policy, sampling=GREEDY, samples=SAMPLES):
     with sampler.serving(policy, Ranks()):
         return sampler(policy, prepare(policy, samples), sampling)
 
 
 def gaps(policy, rollouts):
-    """The mean gap of each answer."""
+    """The mean gap of each completion."""
     gap = (policy.measure(rollouts).logp - rollouts.sampler_logp).abs()
     return gap.where(rollouts.completion_mask, 0).sum(dim=1) / rollouts.lengths
 
@@ -126,25 +126,25 @@ def test_training_in_bf16(machine, precision):
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
-def test_changed_weights_change_the_answers(machine, make_sampler, kind):
+def test_changed_weights_change_the_completions(machine, make_sampler, kind):
     sampler, policy = make_sampler(kind), load(machine, kind)
     has_media = torch.tensor([bool(each.images or each.videos) for each in SAMPLES], device=machine.device)
     language = set(policy.model.get_decoder().layers.parameters())
-    tower = [w for name, w in policy.model.named_parameters() if "vis" in name or "connector" in name]
-    before = answer(sampler, policy)
-    for weights, affected in [(tower, has_media), (language, torch.ones_like(has_media))]:
+    encoder = [w for name, w in policy.model.named_parameters() if "vis" in name or "connector" in name]
+    before = complete(sampler, policy)
+    for weights, affected in [(encoder, has_media), (language, torch.ones_like(has_media))]:
         with torch.no_grad():
             for weight in weights:
                 weight.mul_(-1.5 if weight.ndim > 1 else 1)
         policy.version += 1
         policy.forget_features(everything=True)
-        after = answer(sampler, policy)
+        after = complete(sampler, policy)
         changed = (after.sampler_logp[:, 0] - before.sampler_logp[:, 0]).abs() > 1e-4
         assert changed[affected].all()
         assert after.completion_ids.tolist() != before.completion_ids.tolist()
         assert gaps(policy, after).max() < 2 * SMALL_GAP[machine.precision]
         if machine.dtype == "float32":
-            native = answer(NativeSampler(), policy)
+            native = complete(NativeSampler(), policy)
             assert after.completion_ids.tolist() == native.completion_ids.where(native.completion_mask, 0).tolist()
         before = after
 
@@ -152,7 +152,7 @@ def test_changed_weights_change_the_answers(machine, make_sampler, kind):
 def test_lengths_ends_banned_tokens_and_seeds(machine, make_sampler):
     sampler, policy = make_sampler("qwen2_5_vl"), load(machine, "qwen2_5_vl")
     sampling, ends = Sampling(16, 2.0, 40, 5), policy.vocabulary.eos_ids
-    first, again, other = (answer(sampler, policy, replace(sampling, seed=s), SAMPLES[:2]) for s in (0, 0, 1))
+    first, again, other = (complete(sampler, policy, replace(sampling, seed=s), SAMPLES[:2]) for s in (0, 0, 1))
     ids, mask, lengths = first.completion_ids, first.completion_mask, first.lengths
     assert 5 < lengths.min() < lengths.max() == 40
     assert (torch.isin(ids, ends) & mask).sum(dim=1).tolist() == (~first.truncated).tolist()
@@ -163,24 +163,24 @@ def test_lengths_ends_banned_tokens_and_seeds(machine, make_sampler):
     assert first.completion_ids[:, :3].tolist() != other.completion_ids[:, :3].tolist()
     if machine.dtype == "float32":
         assert torch.equal(ids, again.completion_ids)
-    assert answer(sampler, policy, replace(GREEDY, group_size=3), SAMPLES[:2]).group.tolist() == [0, 0, 0, 1, 1, 1]
-    assert len(answer(sampler, policy, samples=[])) == 0
+    assert complete(sampler, policy, replace(GREEDY, group_size=3), SAMPLES[:2]).group.tolist() == [0, 0, 0, 1, 1, 1]
+    assert len(complete(sampler, policy, samples=[])) == 0
 
 
-def test_top_p_narrows_the_draw_and_leaves_the_log_probabilities_as_the_trainers(machine, make_sampler):
+def test_top_p_narrows_the_distribution_and_leaves_the_log_probs_as_the_trainers(machine, make_sampler):
     pytest.importorskip("vllm", minversion="0.35")
     sampler, policy = make_sampler("qwen2_5_vl"), load(machine, "qwen2_5_vl")
     sampling = Sampling(16, 0.7, 8, 8)
-    wide = answer(sampler, policy, sampling, SAMPLES[:2])
+    wide = complete(sampler, policy, sampling, SAMPLES[:2])
     sampler.top_p = 0.5  # which would add up to 0.69 to each
-    narrow = answer(sampler, policy, sampling, SAMPLES[:2])
+    narrow = complete(sampler, policy, sampling, SAMPLES[:2])
     assert narrow.sampler_logp.min() > wide.sampler_logp.min()
     assert gaps(policy, narrow).max() < 2 * SMALL_GAP[machine.precision]
 
 
-def test_faults_are_named_and_the_engine_recovers(machine, make_sampler):
+def test_errors_are_named_and_the_engine_recovers(machine, make_sampler):
     sampler, policy = make_sampler("qwen2_5_vl"), load(machine, "qwen2_5_vl")
-    good, weights = answer(sampler, policy), dict(policy.named_weights())
+    good, weights = complete(sampler, policy), dict(policy.named_weights())
     layer = "model.language_model.layers.1"
 
     def without(name):
@@ -188,21 +188,21 @@ def test_faults_are_named_and_the_engine_recovers(machine, make_sampler):
 
     for sent, message in [
         (without(f"{layer}.mlp.down_proj.weight"), r"got no values for .*layers.1.mlp.down_proj"),
-        (weights | {f"{layer}.self_attn.rotary_emb.inv_freq": torch.ones(32)}, r"passed over 1 .*inv_freq"),
+        (weights | {f"{layer}.self_attn.rotary_emb.inv_freq": torch.ones(32)}, r"ignored 1 .*inv_freq"),
         (weights | {"model.extra.weight": torch.ones(3)}, "extra"),
     ]:
         policy.version += 1
         refused = pytest.raises(MMRLError, match=f"vLLM did not load the policy's weights: .*{message}")
         with patch.object(base, "merged_weights", lambda *_, sent=sent: iter(sent.items())), refused:
-            answer(sampler, policy)
+            complete(sampler, policy)
 
     generate = sampler._generate
     shortened = patch.object(sampler, "_generate", lambda sent: generate(replace(r, ids=r.ids[:-1]) for r in sent))
     with shortened, pytest.raises(MMRLError, match=r"What is this\?.*other prompt ids than the trainer's"):
-        answer(sampler, policy)
+        complete(sampler, policy)
     with pytest.raises(RecordError, match="do not fit vLLM's max_model_len of 1024"):
-        answer(sampler, policy, samples=[sample("x" * 1020)])
-    assert answer(sampler, policy).completion_ids.tolist() == good.completion_ids.tolist()
+        complete(sampler, policy, samples=[sample("x" * 1020)])
+    assert complete(sampler, policy).completion_ids.tolist() == good.completion_ids.tolist()
 
 
 def test_the_engine_leaves_the_trainers_random_streams_and_settings_alone(machine):
@@ -213,7 +213,7 @@ def test_the_engine_leaves_the_trainers_random_streams_and_settings_alone(machin
 
     before = settings()
     try:
-        answer(sampler, policy, Sampling(2, 1.0, 4, 0))
+        complete(sampler, policy, Sampling(2, 1.0, 4, 0))
     finally:
         sampler.close()
     assert settings() == before
@@ -240,17 +240,17 @@ def test_a_sleeping_engine_gives_the_gpu_back(machine):
 def test_a_server_is_sent_weights_only_when_it_lacks_them(machine):
     sampler, policy = VLLMServerSampler(machine.url("qwen2_5_vl")), load(machine, "qwen2_5_vl")
     with patch.object(base, "merged_weights", wraps=base.merged_weights) as sent:
-        answer(sampler, policy)
+        complete(sampler, policy)
         with sampler.serving(policy, Ranks()):
             assert sent.call_count == 1
-            answer(VLLMServerSampler(sampler.url), load(machine, "qwen2_5_vl"))
+            complete(VLLMServerSampler(sampler.url), load(machine, "qwen2_5_vl"))
             with pytest.raises(MMRLError, match="another run uses it"):
                 sampler(policy, prepare(policy, SAMPLES[:1]), GREEDY)
-        answer(sampler, policy)
+        complete(sampler, policy)
         assert sent.call_count == 2
 
 
-def test_a_server_with_another_size_of_the_model_is_refused(machine, tiny):
+def test_a_server_with_another_size_of_the_model_is_rejectd(machine, tiny):
     module = make_module(GRPO, tiny("qwen2_5_vl"), sampler=VLLMServerSampler(machine.url("qwen2_5_vl")))
     with pytest.raises(ConfigError, match="is not a qwen2_5_vl model of 3 layers and width 48"):
         fit(module)
@@ -293,7 +293,7 @@ def test_vllm_loads_an_export_and_prepares_an_image_as_the_trainer_does(machine,
     assert mmrl("fit", "--config", "run.yaml", "--data.val", "null", *words)[0] == 0
     assert mmrl("export", "runs/version_0/checkpoints/last.ckpt", "trained")[0] == 0
     policy = make_policy("trained", dtype=getattr(torch, machine.dtype)).to(machine.device)
-    native, sampler = answer(NativeSampler(), policy, samples=SAMPLES[:1]), VLLMSampler(0.1, SMALL)
+    native, sampler = complete(NativeSampler(), policy, samples=SAMPLES[:1]), VLLMSampler(0.1, SMALL)
     (prompt,), banned = native.prompts, dict.fromkeys(policy.vocabulary.banned_ids.tolist(), -100)
     sampler._device = policy.device
     try:
@@ -311,7 +311,7 @@ def test_vllm_loads_an_export_and_prepares_an_image_as_the_trainer_does(machine,
 
 
 @pytest.mark.pretrained
-def test_smolvlm2_trains_on_an_image_and_a_clip(machine, make_sampler):
+def test_smolvlm2_trains_on_an_image_and_a_video(machine, make_sampler):
     samples = [sample("Describe it.", [picture(0)]), sample("What happens?", videos=[clip(0, 2)])]
     options = {"processor_kwargs": {"do_image_splitting": False}, "max_new_tokens": 8, "learning_rate": 3e-5}
     module = make_module(GRPO, SMOLVLM2, sampler=make_sampler(SMOLVLM2), freeze_embeddings=True, **options)

@@ -18,7 +18,7 @@ from mmrl.scaling import buckets
 
 
 class Engine:
-    """An answer depends on the request alone: its ids, pixels and seed."""
+    """A completion depends on the request alone: its ids, pixels and seed."""
 
     def __init__(self, model, dtype, tensor_parallel_size, **options):
         self.dtype, self.options = dtype, options
@@ -65,11 +65,11 @@ class Engine:
         assert all(each == seen[0] for each in seen), "The ranks of one engine have different requests."
         name, (ids, media, settings) = self.waiting.popitem()  # so they finish out of order
         stream = random.Random(repr((ids, media, settings["seed"])))
-        answers = [_answer(index, stream, settings) for index in range(settings["n"])]
-        return [SimpleNamespace(request_id=name, finished=True, prompt_token_ids=ids, outputs=answers)]
+        completions = [_completion(index, stream, settings) for index in range(settings["n"])]
+        return [SimpleNamespace(request_id=name, finished=True, prompt_token_ids=ids, outputs=completions)]
 
 
-def _answer(index, stream, settings):
+def _completion(index, stream, settings):
     ids = [*stream.choices(range(30, 200), k=stream.randrange(settings["max_tokens"])), settings["stop_token_ids"][0]]
     return SimpleNamespace(index=index, token_ids=ids, logprobs=[{each: SimpleNamespace(logprob=-1.0)} for each in ids])
 

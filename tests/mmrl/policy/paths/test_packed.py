@@ -34,10 +34,12 @@ def test_log_probs_and_gradients_equal_the_plain_paths(family, freeze_vision, ch
 
 
 @pytest.mark.pretrained
-@pytest.mark.parametrize("trained_tower", [False, True])
-def test_the_same_holds_for_the_real_smolvlm2(trained_tower):
-    shared = make_policy(SMOLVLM2, SMALL_TILES, freeze_vision=not trained_tower, gradient_checkpointing=trained_tower)
-    plain = make_policy(SMOLVLM2, SMALL_TILES, freeze_vision=not trained_tower, share_prefix=False)
+@pytest.mark.parametrize("trained_encoder", [False, True])
+def test_the_same_holds_for_the_real_smolvlm2(trained_encoder):
+    shared = make_policy(
+        SMOLVLM2, SMALL_TILES, freeze_vision=not trained_encoder, gradient_checkpointing=trained_encoder
+    )
+    plain = make_policy(SMOLVLM2, SMALL_TILES, freeze_vision=not trained_encoder, share_prefix=False)
     assert_paths_agree(shared, plain, random_answers(prepare(shared, mixed_samples()[:3]), [[5, 1], [3], [2, 6]]))
 
 
@@ -80,7 +82,7 @@ def test_the_language_model_runs_each_prompt_once(family):
     assert seen == [(1, sum(map(len, prompts)) + sum(length - 1 for group in LENGTHS for length in group))]
 
 
-def test_only_a_chunk_of_answer_tokens_is_projected_at_once(family, monkeypatch):
+def test_only_a_chunk_of_completion_tokens_is_projected_at_once(family, monkeypatch):
     monkeypatch.setattr(vocabulary, "CHUNK_TOKENS", 16)
     policy = make_policy(family)
     rollouts = random_answers(prepare(policy, mixed_samples()), LENGTHS)
@@ -95,7 +97,7 @@ def test_only_a_chunk_of_answer_tokens_is_projected_at_once(family, monkeypatch)
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
-def test_gradient_checkpointing_runs_a_block_again_in_the_backward_pass(family, checkpointing):
+def test_gradient_checkpointing_runs_a_layer_again_in_the_backward_pass(family, checkpointing):
     policy = make_policy(family, gradient_checkpointing=checkpointing)
     calls = []
     policy.model.get_decoder().layers[1].self_attn.register_forward_pre_hook(lambda *_: calls.append(1))

@@ -1,0 +1,64 @@
+import random
+
+import pytest
+import torch
+
+from mmrl.samplers.vllm.media import _time_step, media_items
+from tests.helpers import (
+    clip,
+    make_policy,
+    picture,
+    prepare,
+    sample,
+)
+
+
+def items_of(policy, *samples):
+    return [media_items(policy.adapter, prompt, torch.float32) for prompt in prepare(policy, samples)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "expected"),
+    [
+        ("qwen2_5_vl", [("video", 8), ("image", 4)]),  # two units of 2 x 2 cells, in one run
+        ("qwen3_vl", [("image", 1), ("image", 1), ("image", 4)]),  # a time is written ahead of each unit
+        ("smolvlm", [("image", 4)] * 9),  # four frames, four tiles and the whole image
+    ],
+)
+def test_items_fill_the_vision_tokens_with_the_trainers_pixels(tiny, kind, expected):
+    policy = make_policy(tiny(kind))
+    (prompt,) = prepare(policy, [sample("?", [picture(0)], videos=[clip(0)])])
+    items = media_items(policy.adapter, prompt, torch.float32)
+    assert [(item.modality, item.length) for item in items] == expected
+    filled = [at for item in items for at in range(item.offset, item.offset + item.length)]
+    assert filled == prompt.vision_mask.nonzero().flatten().tolist()
+
+    def pixels(inputs):
+        return torch.cat([v.flatten() for each in inputs for k, v in each.items() if k.startswith("pixel_values")])
+
+    own = [policy.adapter.media_inputs([medium]) for medium in prompt.media]
+    assert torch.equal(pixels(item.pixels for item in items), pixels(own))
+
+
+def test_a_cache_key_stands_for_the_frames_and_their_pace(tiny):
+    clips = [clip(0), clip(0), clip(1), clip(0, interval=2.0)]
+    found = items_of(make_policy(tiny()), *(sample(str(n), videos=[each]) for n, each in enumerate(clips)))
+    keys = [item.key for (item,) in found]
+    assert [keys.index(key) for key in keys] == [0, 0, 2, 3]
+    assert [float(item.layout["second_per_grid_ts"]) for (item,) in found] == pytest.approx([1, 1, 1, 4])
+
+
+def test_the_pace_gives_back_the_trainers_positions():
+    stream, exact = random.Random(0), 0
+    for _ in range(500):
+        units, step = stream.randint(1, 40), stream.choice([stream.uniform(0.01, 30), stream.randint(1, 99) / 10])
+        positions = (torch.arange(units) * step).long().tolist()
+        pace = _time_step([7 + at for at in positions])
+        off = max(abs(int(unit * pace) - at) for unit, at in enumerate(positions))
+        assert off <= 1
+        exact += off == 0
+        if positions == [int(unit * step) for unit in range(units)]:
+            assert off == 0
+    assert exact > 490
+    assert int(45 * 1.4) == 62  # where the trainer has 63
+    assert int(45 * _time_step((torch.arange(46) * 1.4).long().tolist())) == 63
