@@ -10,12 +10,17 @@ from tests.helpers import picture, write_jsonl
 from tests.installing import installed  # noqa: F401 (a fixture, built once for all the files that use it)
 from tests.tiny import FAMILIES, save_tiny_model
 
+# These start first, so that no pytest-xdist worker is left alone with one of them at the end.
+SLOW = ("scaling/", "planning/", "test_second_device", "test_install", "test_every_method", "mmrl/cli/")
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share a costly fixture go to the same pytest-xdist worker."""
+    """The tests of a file, and all that use the installed copy, share fixtures and so go to the same worker."""
+    items.sort(key=lambda item: not any(name in item.nodeid.partition("::")[0] for name in SLOW))
     for item in items:
-        item.add_marker(pytest.mark.xdist_group("installed" if "installed" in item.fixturenames else item.path.stem))
+        group = "installed" if "installed" in item.fixturenames else item.nodeid.partition("::")[0]
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 def pytest_collection_finish():
