@@ -70,20 +70,21 @@ class TrainerCLI(LightningCLI):
     def __init__(self, command: str | None, options: list[str]) -> None:
         for package in ("mmrl.modules", "mmrl.callbacks", "mmrl.datamodules"):
             import_module(package)  # a class can be given by its short name once it has been imported
+        self._command = command
         words = [_SPELLINGS.get(word, word) for word in with_recipe_paths(options)]
         super().__init__(
             trainer_defaults=_TRAINER_DEFAULTS,
             seed_everything_default=0,
-            parser_kwargs={
-                **_PARSER,
-                "prog": "mmrl",
-                **{name: dict(_PARSER) for name in self.subcommands() if command},
-            },
+            parser_kwargs={**_PARSER, "prog": "mmrl", **{name: dict(_PARSER) for name in self.subcommands()}},
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
             args=[*filter(None, [command]), *_DEFAULT_CLASSES, *words],
             run=command is not None,
         )
+
+    def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
+        """Only the one that was given, since each one's parser is slow to build."""
+        return {name: skipped for name, skipped in super().subcommands().items() if name == self._command}
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument("--format_version", type=int, default=FORMAT_VERSION, help="The format of a saved config.")
