@@ -26,7 +26,7 @@ def test_an_export_loads_in_plain_transformers_and_gives_the_trained_log_probs(f
     assert torch.equal(reopened.policy.measure(rollouts).logp, trained)
 
 
-def test_an_export_in_bf16_and_what_is_rejectd(project, mmrl):
+def test_an_export_in_bf16_and_what_is_rejected(project, mmrl):
     mmrl("fit", "--config", "run.yaml", "--model.lora.rank", "2")
     checkpoint = "runs/version_0/checkpoints/last.ckpt"
     assert mmrl("export", checkpoint, "out", "--dtype", "bfloat16")[0] == 0

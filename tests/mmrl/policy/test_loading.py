@@ -20,7 +20,7 @@ def test_a_model_without_an_adapter_takes_the_plain_path_and_rejects_the_other(t
         make_policy(tiny("llava"), share_prefix=True)
 
 
-def test_a_text_model_is_rejectd(tmp_path):
+def test_a_text_model_is_rejected(tmp_path):
     GPT2Config().save_pretrained(tmp_path)
     with pytest.raises(ConfigError, match="gpt2 model, not a decoder that reads images"):
         load_adapter(str(tmp_path))
@@ -41,7 +41,7 @@ def test_a_missing_weight_is_never_made_up(tiny, tmp_path):
         make_policy(str(tmp_path))
 
 
-def test_processor_settings_take_effect_and_unknown_ones_are_rejectd(tiny):
+def test_processor_settings_take_effect_and_unknown_ones_are_rejected(tiny):
     def vision_tokens(kind, **settings):
         return int(
             load_adapter(tiny(kind), settings).prepare(sample("?", [None]), [picture(0, 112, 112)]).vision_mask.sum()
@@ -58,7 +58,7 @@ def test_processor_settings_take_effect_and_unknown_ones_are_rejectd(tiny):
         vision_tokens("qwen2_5_vl", fps=1)
 
 
-def test_a_control_token_in_the_text_is_rejectd(family):
+def test_a_control_token_in_the_text_is_rejected(family):
     adapter = load_adapter(family)
     assert len(adapter.control_tokens) >= 4
     for token in adapter.control_tokens:
@@ -66,7 +66,7 @@ def test_a_control_token_in_the_text_is_rejectd(family):
             adapter.prepare(sample(f"a {token} b"), [])
 
 
-def test_a_dot_is_enlarged_and_a_strip_is_rejectd_by_name(tiny):
+def test_a_dot_is_enlarged_and_a_strip_is_rejected_by_name(tiny):
     adapter = load_adapter(tiny())
     assert adapter.prepare(sample("dot", [None]), [picture(0, 1, 1)]).vision_mask.sum() == 1
     with pytest.raises(RecordError, match=r"record 'strip'.*aspect ratio.*2 x 900"):

@@ -42,6 +42,6 @@ def test_the_first_adapters_do_not_depend_on_the_device_that_lightning_builds_on
     assert not torch.equal(adapters("meta", 1), adapters("cpu", 0))
 
 
-def test_a_target_that_is_not_there_is_rejectd(tiny):
+def test_a_target_that_is_not_there_is_rejected(tiny):
     with pytest.raises(ConfigError, match=r"'qkv' is not a linear layer that is trained\. Choose among q_proj"):
         fit(make_module(GRPO, tiny(), lora=LoRA(targets=["qkv"])))

@@ -165,7 +165,7 @@ def test_slurms_signal_saves_and_requeues_and_the_job_then_resumes(words, mmrl, 
         ("--data.train other.jsonl", "the checksum of the records was"),
     ],
 )
-def test_resuming_on_other_data_is_rejectd(words, mmrl, project, options, message):
+def test_resuming_on_other_data_is_rejected(words, mmrl, project, options, message):
     write_jsonl(project / "other.jsonl", read_jsonl(project / "eight.jsonl")[::-1])
     mmrl(*words, "--trainer.max_steps", "1")
     status, printed = mmrl(*words, *options.split(), "--ckpt_path", "runs/version_0/checkpoints/last.ckpt")

@@ -44,7 +44,7 @@ def test_bad_options(make, message):
         ("qwen2_5_vl", {"val_temperature": 0.001}, "and val_temperature is 0.001"),
     ],
 )
-def test_what_vllm_cannot_do_is_rejectd_at_the_start(tiny, with_vllm, kind, options, message):
+def test_what_vllm_cannot_do_is_rejected_at_the_start(tiny, with_vllm, kind, options, message):
     with pytest.raises(ConfigError, match=message):
         VLLMSampler().check(make_module(GRPO, tiny(kind), **options))
 
@@ -54,7 +54,7 @@ def test_it_does_not_sample_from_weights_that_may_be_stale(with_vllm):
         VLLMSampler()(None, [bare_prompt()], Sampling(1, 1.0, 4, 0))
 
 
-def test_top_p_is_rejectd_if_the_engine_cannot_report_what_came_before_it():
+def test_top_p_is_rejected_if_the_engine_cannot_report_what_came_before_it():
     VLLMSampler()._check_truncation({"logp_before_truncation": False})
     with pytest.raises(ConfigError, match="from after top_k and top_p"):
         VLLMSampler(top_p=0.95)._check_truncation({"logp_before_truncation": False})
@@ -76,7 +76,7 @@ GOOD = ([1, 2, 3], [-1.0, -2.0, -3.0])
         (Reply([0, 0], [GOOD, ([8, 9], [-1.0, -1.0])]), "reserved media token"),
     ],
 )
-def test_a_bad_reply_is_rejectd(reply, message):
+def test_a_bad_reply_is_rejected(reply, message):
     _check_reply(bare_prompt(), Reply([0, 0], [GOOD, ([9], [-1.0])]), SETTINGS)
     with pytest.raises(MMRLError, match=message):
         _check_reply(bare_prompt(), reply, SETTINGS)

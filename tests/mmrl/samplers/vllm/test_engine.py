@@ -250,7 +250,7 @@ def test_a_server_is_sent_weights_only_when_it_lacks_them(machine):
         assert sent.call_count == 2
 
 
-def test_a_server_with_another_size_of_the_model_is_rejectd(machine, tiny):
+def test_a_server_with_another_size_of_the_model_is_rejected(machine, tiny):
     module = make_module(GRPO, tiny("qwen2_5_vl"), sampler=VLLMServerSampler(machine.url("qwen2_5_vl")))
     with pytest.raises(ConfigError, match="is not a qwen2_5_vl model of 3 layers and width 48"):
         fit(module)

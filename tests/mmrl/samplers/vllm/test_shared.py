@@ -62,7 +62,7 @@ def engine_after(module, steps=2, **options):
 def test_the_engine_gets_its_settings_and_each_version_once_in_bf16_and_sleeps_for_each_update(tiny):
     sampler = VLLMSampler(0.5, top_k=50, top_p=0.95, max_answers=6)
     engine = engine_after(make_module(GRPO, tiny(), sampler=sampler), precision="bf16-mixed")
-    assert engine.events == ["sleep 2", "load 0", "sleep 2", "load 1", "sleep 2", "load 2"]
+    assert engine.events == ["sleep 2", "load 0", "sleep 2", "load 1", "sleep 2", "load 2", "sleep 2"]
     assert {values.dtype for values in engine.weights.values()} == {torch.bfloat16}
     assert {(each["top_k"], each["top_p"]) for each in engine.settings} == {(50, 0.95)}
     assert (engine.options["gpu_memory_utilization"], engine.options["max_num_seqs"]) == (0.5, 6)
@@ -78,12 +78,12 @@ def test_the_rounds_of_dynamic_sampling_share_one_load(tiny):
     assert engine.events == ["sleep 2", "load 0", "sleep 1", "sleep 1"]
 
 
-def test_a_tensor_parallel_size_that_does_not_divide_the_ranks_is_rejectd(tiny, with_vllm):
+def test_a_tensor_parallel_size_that_does_not_divide_the_ranks_is_rejected(tiny, with_vllm):
     with pytest.raises(ConfigError, match="must divide the number of ranks, 1, and the model's attention heads"):
         VLLMSampler(tensor_parallel_size=2).check(make_module(GRPO, tiny()))
 
 
-def test_vllm_on_some_ranks_alone_is_rejectd(with_vllm):
+def test_vllm_on_some_ranks_alone_is_rejected(with_vllm):
     ranks = SimpleNamespace(count=2, gather=lambda lacks: [lacks, True])
     with pytest.raises(ConfigError, match=r"installed for some ranks, but not for \[1\]"):
         VLLMSampler().check(SimpleNamespace(ranks=ranks))
