@@ -41,6 +41,7 @@ class Engine:
             return [{"dtype": self.dtype, "max_model_len": 1024, "logp_before_truncation": True}]
         assert "weights" in self.awake
         self.weights = {name: values.clone() for name, values in args[0]}
+        self.dtypes = {values.dtype for values in self.weights.values()}
         self.events.append(f"load {args[1]}")
         return [{"fault": None}]
 

@@ -63,7 +63,7 @@ def test_the_engine_gets_its_settings_and_each_version_once_in_bf16_and_sleeps_f
     sampler = VLLMSampler(0.5, top_k=50, top_p=0.95, max_answers=6)
     engine = engine_after(make_module(GRPO, tiny(), sampler=sampler), precision="bf16-mixed")
     assert engine.events == ["sleep 2", "load 0", "sleep 2", "load 1", "sleep 2", "load 2", "sleep 2"]
-    assert {values.dtype for values in engine.weights.values()} == {torch.bfloat16}
+    assert engine.dtypes == {torch.bfloat16}
     assert {(each["top_k"], each["top_p"]) for each in engine.settings} == {(50, 0.95)}
     assert (engine.options["gpu_memory_utilization"], engine.options["max_num_seqs"]) == (0.5, 6)
 
