@@ -42,11 +42,7 @@ _ONE_QUIET_STEP = {
 
 
 class PlannerCLI(TrainerCLI):
-    """Parses as ``fit`` does.
-
-    Args:
-        options: The command line, without the options that ``plan`` has for itself.
-    """
+    """Parses the command line as ``fit`` does, without the options that ``plan`` has for itself."""
 
     def __init__(self, options: list[str]) -> None:
         self._not_run: list[str] = []

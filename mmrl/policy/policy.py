@@ -62,13 +62,7 @@ class Scores:
 
 
 class Policy(nn.Module):
-    """Wraps a model and its adapter.
-
-    Args:
-        model: Any ``AutoModelForImageTextToText`` model.
-        adapter: The adapter made from its processor.
-        options: What to freeze, and how to run.
-    """
+    """Wraps any ``AutoModelForImageTextToText`` model, and the adapter made from its processor."""
 
     def __init__(self, model: Any, adapter: Adapter, options: PolicyOptions) -> None:
         super().__init__()

@@ -16,9 +16,6 @@ class SimilarityMeter:
     The mean of the cosines is one dot product with the mean unit vision vector. So a layer leaves one vector per
     prompt, and its hidden states need not be kept. That vector also serves the decode steps, which have completion
     tokens alone, as decoding does. A prompt without vision tokens gives 0.
-
-    Args:
-        prompts: How many prompts the passes cover.
     """
 
     def __init__(self, prompts: int) -> None:

@@ -21,11 +21,7 @@ class _Tokens:
 
 
 class Unpadded:
-    """Rollouts that have no credit yet, on the CPU and without padding, pixels or what can be recomputed.
-
-    Attributes:
-        prompts: The prompts, without their pixels.
-    """
+    """Rollouts that have no credit yet, on the CPU and without padding, pixels or what can be recomputed."""
 
     def __init__(self, rollouts: Rollouts) -> None:
         self.prompts = [prompt.for_other_ranks() for prompt in rollouts.prompts]
