@@ -7,6 +7,7 @@ take their steps in turn, so that a machine whose speed drifts treats them alike
 """
 
 import argparse
+import atexit
 import json
 import os
 import subprocess
@@ -30,31 +31,50 @@ PHASES = ("time/sample", "time/signals", "time/update")
 Reports = dict[str, list[dict]]
 
 
+class Worker:
+    """A process of trainers.py, which imports one trainer's libraries and waits for work."""
+
+    def __init__(self, trainer: str) -> None:
+        self.trainer = trainer
+        command = [sys.executable, str(Path(__file__).with_name("trainers.py")), trainer]
+        self.process = subprocess.Popen(command, text=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        atexit.register(self.stop)
+
+    def ask(self, job: object = None) -> dict:
+        """Have it begin a job, or go on with one, until its next report."""
+        print(json.dumps(job), file=self.process.stdin, flush=True)
+        if not (line := self.process.stdout.readline()):
+            raise SystemExit(f"{self.trainer} stopped; its error is above.")
+        return json.loads(line)
+
+    def stop(self) -> None:
+        self.process.kill()
+        self.process.wait()
+
+
+# With --reuse-processes, those that wait for their next workload, by trainer.
+IDLE: dict[str, Worker] = {}
+
+
 def take_turns(jobs: dict[str, tuple[str, Workload]], timed: int) -> Reports:
     """Start the trainers, and have each take one step in turn. Returns what each reported of each step."""
-    if len(jobs) > 1 and any(workload.device == "cuda" for _, workload in jobs.values()):
+    if len(jobs) > 1 and (IDLE or any(workload.device == "cuda" for _, workload in jobs.values())):
         return {name: take_turns({name: job}, timed)[name] for name, job in jobs.items()}
     names, workers = list(jobs), {}
     reports: Reports = {name: [] for name in names}
-    try:
-        for step in range(timed + 1):
-            for name in names[step % len(names) :] + names[: step % len(names)]:
-                if name not in workers:
-                    trainer, workload = jobs[name]
-                    script = [sys.executable, str(Path(__file__).with_name("trainers.py"))]
-                    command = [*script, trainer, json.dumps(asdict(workload)), str(timed + 1)]
-                    workers[name] = subprocess.Popen(command, text=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-                else:
-                    print(file=workers[name].stdin, flush=True)
-                line = workers[name].stdout.readline()
-                if not line:
-                    raise SystemExit(f"{name} stopped; its error is above.")
-                reports[name].append(json.loads(line))
-                print(f"{name} step {step}: {reports[name][-1]['seconds']:.2f} s", file=sys.stderr)
-    finally:
-        for worker in workers.values():
-            worker.kill()
-            worker.wait()
+    for step in range(timed + 1):
+        for name in names[step % len(names) :] + names[: step % len(names)]:
+            trainer, workload = jobs[name]
+            if not step:
+                workers[name] = IDLE.get(trainer) or Worker(trainer)
+            reports[name].append(workers[name].ask(None if step else [asdict(workload), timed + 1]))
+            print(f"{name} step {step}: {reports[name][-1]['seconds']:.2f} s", file=sys.stderr)
+    for worker in workers.values():
+        if worker not in IDLE.values():
+            worker.stop()
+        elif worker.ask()["held_gib"] > 1:  # which would count toward its next peak
+            worker.stop()
+            del IDLE[worker.trainer]
     return {name: each[1:] for name, each in reports.items()}  # the first step also pays for starting up
 
 
@@ -123,11 +143,16 @@ def main() -> None:
     parser.add_argument("--without-trl", dest="without", action="append_const", const="TRL", default=[])
     parser.add_argument("--without-floor", dest="without", action="append_const", const="floor")
     parser.add_argument("--without-other-methods", dest="without", action="append_const", const="others")
+    parser.add_argument("--reuse-processes", action="store_true", help="start each trainer once; spoils a CPU's peaks")
     parser.add_argument("--json", type=Path, help="also write every step's figures here")
     options = parser.parse_args()
 
     # With several GPUs in sight, TRL's trainer would take them all, through DataParallel.
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+    if options.reuse_processes:
+        IDLE.update(
+            {trainer: Worker(trainer) for trainer in ("TRL", "floor", "GRPO") if trainer not in options.without}
+        )
     found = {}
     for name in options.workloads:
         workload = replace(WORKLOADS[name], model=options.model, device=options.device, dtype=options.dtype)

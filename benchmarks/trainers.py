@@ -1,5 +1,6 @@
-"""One trainer's side of step_time.py. It reports each step as a line of JSON, and waits for a line before the next."""
+"""One trainer's side of step_time.py. It reads a workload, reports each step as JSON, and waits for a line after each."""
 
+import gc
 import json
 import math
 import os
@@ -8,6 +9,7 @@ import sys
 import tempfile
 import time
 from functools import partial
+from importlib import import_module
 
 import torch
 from workloads import LEARNING_RATE, QUESTION, Workload, random_reward
@@ -154,6 +156,15 @@ def run_floor(workload: Workload, steps: int, clock: Clock) -> None:
 
 
 if __name__ == "__main__":
-    name, workload, steps = sys.argv[1:]
+    name, clock = sys.argv[1], Clock()
+    import_module("trl.trainer.grpo_trainer" if name == "TRL" else "mmrl.modules")
     run = {"TRL": run_trl, "floor": run_floor}.get(name, partial(run_mmrl, name))
-    run(Workload(**json.loads(workload)), int(steps), Clock())
+    while job := sys.stdin.readline():
+        workload, steps = json.loads(job)
+        clock.start = time.perf_counter()
+        run(Workload(**workload), steps, clock)
+        gc.collect()
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+        print(json.dumps({"held_gib": torch.cuda.memory_allocated() / 2**30}), file=clock.reports, flush=True)

@@ -26,4 +26,5 @@ def _forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
 @cache
 def compiled_forward() -> Callable[..., Tensor]:
     """Takes a decoder layer, and then its arguments."""
-    return torch.compile(_forward, fullgraph=True, dynamic=True)
+    # The one softmax here is over a few values, and the online kind only brings a warning.
+    return torch.compile(_forward, fullgraph=True, dynamic=True, options={"online_softmax": False})
