@@ -1,4 +1,4 @@
-"""One trainer's side of step_time.py. It reads a workload, reports each step as JSON, and waits for a line after each."""
+"""One trainer's side of step_time.py. It reads a workload, and after each step reports JSON and waits for a line."""
 
 import gc
 import json
