@@ -77,6 +77,8 @@ class VisionEncoder:
 
     def _encode(self, units: list[UInt8[Tensor, "frame 3 height width"]]) -> list[Features]:
         limit = _PIXELS_ON_A_GPU if is_accelerator(self.model.device) else _PIXELS_ON_A_CPU
+        if self.budget and not is_accelerator(self.model.device):
+            limit = 1  # rounding depends on the rest of the call, and a resumed run must find the same stored features
         calls: list[list[Tensor]] = []
         pixels = limit
         for unit in units:

@@ -77,14 +77,7 @@ def assert_same_end(resumed, unbroken, first_step):
 
 
 @pytest.mark.parametrize(
-    ("step", "options"),
-    [
-        (3, ""),
-        (5, ""),
-        (3, "--trainer.val_check_interval 2"),
-        # With the cache, this resumed run would encode an image in other company, which rounds differently.
-        (3, "--model.passes 2 --model.feature_cache_gb 0"),
-    ],
+    ("step", "options"), [(3, ""), (5, ""), (3, "--trainer.val_check_interval 2"), (3, "--model.passes 2")]
 )
 def test_an_interrupted_run_resumes_exactly(words, mmrl, monkeypatch, step, options):
     words += options.split()
