@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from mmrl.utils.blame import needed
 from mmrl.utils.errors import require
+from mmrl.utils.internal_errors import needed
 
 from .cache import cached
 

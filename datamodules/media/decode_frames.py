@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from mmrl.utils.blame import InternalError, as_internal_error, missing
 from mmrl.utils.errors import MMRLError, brief
+from mmrl.utils.internal_errors import InternalError, as_internal_error, missing
 
 MAX_FRAME_PIXELS = 2**26  # twice an 8K frame
 MAX_VIDEO_BYTES = 2**32

@@ -9,7 +9,7 @@ from typing import Any
 import cloudpickle
 
 from mmrl.records.clip import Clip
-from mmrl.utils.blame import InternalError, internal_error
+from mmrl.utils.internal_errors import InternalError, internal_error
 from mmrl.utils.worker_process import CallAborted, WorkerProcess
 
 from . import decode_frames

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, BinaryIO, NoReturn
 
 from mmrl.records.sample import Sample
-from mmrl.utils.blame import InternalError, as_internal_error, needed, raise_if_internal
 from mmrl.utils.errors import RecordError, brief
+from mmrl.utils.internal_errors import InternalError, as_internal_error, needed, raise_if_internal
 
 from .. import limits
 from ..cache import cached, digest

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from mmrl.utils.blame import raise_if_internal
 from mmrl.utils.errors import RecordError, brief
+from mmrl.utils.internal_errors import raise_if_internal
 
 from ..limits import MAX_IMAGE_PIXELS
 from .download import is_url, reject_url

@@ -8,8 +8,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from mmrl.utils.blame import as_internal_error, raise_if_internal
 from mmrl.utils.errors import RecordError, brief
+from mmrl.utils.internal_errors import as_internal_error, raise_if_internal
 
 from ..cache import converted
 

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from mmrl.utils.blame import needed, raise_if_internal
 from mmrl.utils.errors import ConfigError, brief, require
+from mmrl.utils.internal_errors import needed, raise_if_internal
 
 from .arrow import first_row
 

@@ -9,8 +9,8 @@ from typing import Any
 from mmrl.rewards.base import Completion, Reward
 from mmrl.rewards.extract import after_reasoning, boxed, reference_answer
 from mmrl.rewards.runtime.pool import WorkerPool
-from mmrl.utils.blame import needed
 from mmrl.utils.errors import require
+from mmrl.utils.internal_errors import needed
 from mmrl.utils.worker_process import CallAborted
 
 # A word, Markdown, a line break, or a sign that is not plain arithmetic.

@@ -7,8 +7,8 @@ from typing import Any
 from mmrl.rewards.base import Completion, Reward
 from mmrl.rewards.extract import after_reasoning, final_answer
 from mmrl.rewards.text import choice, one_number
-from mmrl.utils.blame import needed
 from mmrl.utils.errors import RewardError
+from mmrl.utils.internal_errors import needed
 
 
 class VideoR1Answer(Reward):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal
 from uuid import uuid4
 
-from mmrl.utils.blame import raise_if_internal
+from mmrl.utils.internal_errors import raise_if_internal
 
 
 @contextmanager

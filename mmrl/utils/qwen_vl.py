@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mmrl.utils.blame import needed
 from mmrl.utils.errors import RecordError
+from mmrl.utils.internal_errors import needed
 
 
 def vision_process() -> Any:

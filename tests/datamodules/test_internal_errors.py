@@ -19,8 +19,8 @@ from PIL import Image, WebPImagePlugin
 
 from mmrl import GRPO
 from mmrl.policy.loading import load_adapter
-from mmrl.utils.blame import InternalError
 from mmrl.utils.errors import RecordError
+from mmrl.utils.internal_errors import InternalError
 from tests.datamodules.clips import numbers, write_clip
 from tests.helpers import clip, fit, make_module, picture, read_metrics, sample, write_jsonl
 

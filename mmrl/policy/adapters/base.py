@@ -18,8 +18,8 @@ from mmrl.records.clip import Clip
 from mmrl.records.prompt import Prompt
 from mmrl.records.sample import Sample
 from mmrl.records.thumbnails import Preview, size_of
-from mmrl.utils.blame import as_internal_error, raise_if_internal
 from mmrl.utils.errors import RecordError, brief
+from mmrl.utils.internal_errors import as_internal_error, raise_if_internal
 
 # How templates and processors reject a chat or a shape. Any other error is a mismatch between mmrl and transformers.
 _INPUT_ERRORS = (ArithmeticError, RuntimeError, TemplateError, ValueError)

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from contextlib import aclosing
 from typing import Any
 
-from mmrl.utils.blame import needed
 from mmrl.utils.errors import RewardError, brief
+from mmrl.utils.internal_errors import needed
 
 with needed("openai", "The reward ModelJudge"):
     import httpx2

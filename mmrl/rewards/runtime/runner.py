@@ -14,8 +14,8 @@ from mmrl.rewards.base import Completion, Reward
 from mmrl.rewards.runtime.pool import reward_worker
 from mmrl.rewards.runtime.validation import as_list, as_score, describe
 from mmrl.rewards.score import Score
-from mmrl.utils.blame import InternalError
 from mmrl.utils.errors import ConfigError, RewardError, brief
+from mmrl.utils.internal_errors import InternalError
 from mmrl.utils.worker_process import CallAborted
 
 _NOT_USER_CODE = (str(Path(__file__).parents[2]), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))

@@ -17,8 +17,8 @@ import pytest
 from mmrl.datamodules import VideoDataModule, limits, load_image, load_video, read_samples
 from mmrl.datamodules.media import download
 
-from mmrl.utils.blame import InternalError
 from mmrl.utils.errors import RecordError
+from mmrl.utils.internal_errors import InternalError
 from tests.datamodules.clips import numbers, write_clip
 from tests.helpers import picture, write_jsonl
 
