@@ -24,10 +24,7 @@ def mean_entropy(rollouts: Rollouts) -> Float[Tensor, ""]:
 class EntropyController(KeepsEntropy):
     """Compares each rollout's entropy with a target, which it logs as ``train/entropy_target``.
 
-    Args:
-        target: In nats a token. A list is a schedule: its values are spread evenly over the run, and joined by lines.
-        target_share: The same, as a share of the first rollout's entropy.
-        default: The target if neither is given.
+    The target is in nats a token, or a share of ``start``. A list is a piecewise linear schedule over the run.
 
     Attributes:
         gate: Whether the last rollout's entropy was below the target.

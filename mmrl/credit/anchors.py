@@ -41,6 +41,5 @@ class AnchorCredit(TokenCredit):
     def __call__(self, rollouts: Rollouts) -> Float[Tensor, "batch token"]:
         mask, lean = rollouts.completion_mask, 2 * min(1.0, rollouts.progress) - 1
         spread = row_z(rollouts.signals[AttentionEntropy.name], mask)
-        return (
-            rollouts.token_advantage * rollouts.lengths[:, None] * row_softmax(lean * spread / self.temperature, mask)
-        )
+        share = row_softmax(lean * spread / self.temperature, mask)
+        return rollouts.token_advantage * rollouts.lengths[:, None] * share

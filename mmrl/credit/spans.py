@@ -11,11 +11,7 @@ from mmrl.utils.errors import require
 
 
 class SpanCredit(TokenCredit):
-    """Reads ``rollouts.token_rewards``.
-
-    Args:
-        reward: The name of the reward that scores spans or tokens.
-    """
+    """Reads what the reward of a given name left in ``rollouts.token_rewards``."""
 
     _example = "SpanJudge"
 

@@ -39,10 +39,7 @@ class Loss:
     ) -> dict[str, Float[Tensor, ""]]:
         """A micro-batch's share of the loss, as ``loss``, and of each term's mean, by its name.
 
-        Args:
-            logp: The current policy's log-probs.
-            rollouts: The micro-batch.
-            weights: Its rows of the aggregation's weights for the whole update.
+        ``weights`` are its rows of the aggregation's weights for the whole update.
         """
 
         def average(values: Float[Tensor, "batch token"]) -> Float[Tensor, ""]:

@@ -20,10 +20,7 @@ _EMPTY = -80.0
 class OldBins(Signal):
     """The bins of the policy that sampled the completions: their log-probs, and then the id of each bin's token.
 
-    The likeliest tokens are the fewest that hold nearly all the mass. A bin that is not needed repeats the sampled id.
-
-    Args:
-        top_k: The most such tokens.
+    The likeliest tokens are the fewest, up to ``top_k``, that hold nearly all the mass. Spare bins have the sampled id.
     """
 
     name = "old_bins"

@@ -33,13 +33,7 @@ Traits = tuple[Trait, ...]
 
 
 class Run(Protocol):
-    """What a part may read of the LightningModule at start-up.
-
-    Attributes:
-        sampling: The group size, lengths and temperature of training.
-        minibatches: A rollout is split into this many updates.
-        passes: Epochs over each rollout.
-    """
+    """What a part may read of the LightningModule at start-up. A rollout feeds ``minibatches * passes`` updates."""
 
     sampling: Sampling
     minibatches: int

@@ -13,13 +13,9 @@ from mmrl.signals.base import Models, Signal
 
 @dataclass
 class AttentionEntropy(Signal):
-    """The entropy of one layer's head-averaged attention over its n keys, vision tokens included, divided by log n.
+    """The entropy of a layer's head-averaged attention over n keys, vision tokens included, divided by log n."""
 
-    Attributes:
-        layer: Counted from 0. Default: the middle one.
-    """
-
-    layer: int | None = None
+    layer: int | None = None  # the middle one
 
     name = "attention_entropy"
 

@@ -21,13 +21,9 @@ _LEAST_REACH = 1e-30
 
 @dataclass
 class AttentionFlow(Signal):
-    """Each token's throughput, on the mean attention of the middle third of the layers. 0 without a final answer.
+    """Each token's throughput, on the mean attention of the middle third of layers. 0 without a final answer."""
 
-    Attributes:
-        answer_pattern: Finds the final answer. Default: the last ``boxed``, or else the ``<answer>`` element.
-    """
-
-    answer_pattern: str | None = None
+    answer_pattern: str | None = None  # the last boxed, or else the <answer> element
 
     name = "attention_flow"
 

@@ -20,12 +20,7 @@ def describe(optimizer: Optimizer) -> dict[str, Any]:
 def with_settings(optimizer: Optimizer, state: dict[str, Any], before: dict[str, Any]) -> dict[str, Any]:
     """The stored state, with each setting that the config has changed since, which torch would overwrite.
 
-    The others stay, since some optimisers keep what they have learnt among their settings.
-
-    Args:
-        optimizer: As the config makes it now.
-        state: The checkpoint's state of it.
-        before: What ``describe`` gave when that was saved.
+    The others stay, since some optimisers keep state among them. ``before`` is what ``describe`` gave at saving.
     """
     now = describe(optimizer)
     kind = before.get("kind", now["kind"])

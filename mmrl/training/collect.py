@@ -55,12 +55,7 @@ def score(loop: Loop, rollouts: Rollouts) -> Rollouts:
 
 
 class Collector:
-    """Samples and rewards in training.
-
-    Args:
-        loop: The module.
-        signals: Those that will be wanted. The sampler fills in the ones that it gets for free.
-    """
+    """Samples and rewards in training. The sampler fills in those of ``signals`` that it gets for free."""
 
     def __init__(self, loop: TrainingLoop, signals: Collection[str]) -> None:
         self.loop = loop

@@ -7,11 +7,7 @@ from mmrl.records.rollouts import Rollouts, concatenate
 
 
 class GroupPool:
-    """Collects untied groups over several batches, between which the policy does not change.
-
-    Args:
-        max_rounds: After this many batches the update goes ahead with what there is.
-    """
+    """Collects untied groups over up to ``max_rounds`` batches, between which the policy does not change."""
 
     def __init__(self, max_rounds: int) -> None:
         self.max_rounds = max_rounds

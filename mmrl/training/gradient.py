@@ -19,12 +19,7 @@ from mmrl.utils.tally import Tally
 
 
 class Gradient:
-    """Runs this rank's share of each update.
-
-    Args:
-        loop: Has the policy and the ranks.
-        loss: The module's loss, with its callbacks' terms.
-    """
+    """Runs this rank's share of each update. ``loss`` has the callbacks' terms too."""
 
     def __init__(self, loop: TrainingLoop, loss: Loss) -> None:
         self.loop = loop
