@@ -1,11 +1,13 @@
 import gc
-from copy import copy
+from copy import copy, deepcopy
 from functools import cache
 
 import pytest
 from jsonargparse import _signatures
 
 from mmrl.cli import main
+from mmrl.modules import base
+from mmrl.policy import loading
 from tests.helpers import picture, write_jsonl
 from tests.installing import installed  # noqa: F401 (a fixture, built once for all the files that use it)
 from tests.tiny import FAMILIES, save_tiny_model
@@ -45,6 +47,23 @@ def signatures_read_once():
 def tiny(tmp_path_factory):
     """Gives the folder of a tiny model of some kind."""
     return cache(lambda kind="qwen2_5_vl": save_tiny_model(kind, tmp_path_factory.mktemp(kind)))
+
+
+@pytest.fixture(scope="module")
+def loaded_once():
+    """For a file whose tests never change a model's folder: each is read once, and a policy gets a copy."""
+    weights, adapters = cache(loading.AutoModelForImageTextToText.from_pretrained), cache(loading.load_adapter)
+
+    def copied(name, **options):
+        return deepcopy(weights(name, **options))
+
+    def adapter(name, processor_kwargs):
+        return loading.load_adapter(name, processor_kwargs) if processor_kwargs else adapters(name)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loading.AutoModelForImageTextToText, "from_pretrained", copied)
+        patch.setattr(base, "load_adapter", adapter)
+        yield
 
 
 @pytest.fixture(params=FAMILIES)

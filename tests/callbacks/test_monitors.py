@@ -10,6 +10,8 @@ from mmrl.credit import EMRLCredit
 from mmrl.rewards import Reward
 from tests.helpers import Checksum, Recorder, bare_rollouts, fit, make_module
 
+pytestmark = pytest.mark.usefixtures("loaded_once")
+
 
 class Constant(Reward):
     def __init__(self, value):

@@ -32,6 +32,8 @@ from mmrl.signals.builtin import measure, resolve, resolve_live
 from tests.helpers import ROOT, doc_examples, fit, flat, make_module, make_policy, prepare, relative_error
 from tests.mmrl import talker
 
+pytestmark = pytest.mark.usefixtures("loaded_once")
+
 SMALL = {
     "ClippedObjective": {"dual_clip": 1.1},
     "SGRPOCredit": {"first_tokens": 2},
@@ -250,8 +252,8 @@ OPTIONS = {"group_size": 4, "max_new_tokens": 8, "temperature": 0.6, "learning_r
 class Runs:
     """Two updates on a clip, a text and an image, from a config file and a command line."""
 
-    def __init__(self, folder, model):
-        self.folder, self.model = folder, model
+    def __init__(self, model):
+        self.model = model
         self.baselines = {}
 
     def build(self, line):
@@ -260,7 +262,11 @@ class Runs:
             words += [f"{option}.{key}={value}" for key, value in SMALL.get(name, {}).items()]
         if "--model.correction" in words:
             words += ["--model.sampler", f"{talker.__name__}.HotSampler"]
-        return TrainerCLI(None, ["--config", str(self.folder / "run.yaml"), *words]).model
+        if "rewards" in line:
+            return TrainerCLI(None, ["--config", "run.yaml", "--config", "rewards.yaml", *words]).model
+        module = TrainerCLI(None, ["--config", "run.yaml", *words]).model  # five rewards are slow to parse
+        module.rewards = RewardSet([kind(name=name) for name, kind in talker.REWARDS.items()])
+        return module
 
     def gradients(self, module):
         recorder = fit(module, 2, DataLoader(talker.samples(), batch_size=3, collate_fn=list))
@@ -285,15 +291,16 @@ def runs(model, tmp_path_factory):
         {"class_path": f"{talker.__name__}.{kind.__name__}", "init_args": {"name": name}}
         for name, kind in talker.REWARDS.items()
     ]
-    config = {"model": {"model_name": model, "rewards": rewards, **OPTIONS}, "data": {"train": "builtin:digits@train"}}
+    config = {"model": {"model_name": model, **OPTIONS}, "data": {"train": "builtin:digits@train"}}
     (folder / "run.yaml").write_text(yaml.dump(config))
+    (folder / "rewards.yaml").write_text(yaml.dump({"model": {"init_args": {"rewards": rewards}}}))
     (folder / "my_rewards.py").write_text("def unsupported(completion):\n    return ['<answer>', 'check']\n")
     (folder / "my_methods.py").write_text(doc_examples("methods.md", "python")[0])
     (folder / "combined.yaml").write_text(doc_examples("methods.md", "yaml")[0])
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         patch.syspath_prepend(folder)
-        yield Runs(folder, model)
+        yield Runs(model)
 
 
 def recipe(cls):

@@ -19,6 +19,8 @@ from tests.helpers import (
     relative_error,
 )
 
+pytestmark = pytest.mark.usefixtures("loaded_once")
+
 
 def show(controller, entropy, update=None, progress=0.0):
     """Give it an update of a rollout with this entropy, and return what it logs."""

@@ -13,6 +13,8 @@ from mmrl.training.hooks import CallbackTerm
 from tests.callbacks.cases import assert_golden_loss, golden_rollouts, logged
 from tests.helpers import assert_golden, bare_rollouts, fit, flat, golden_cases, make_module, relative_error, sample
 
+pytestmark = pytest.mark.usefixtures("loaded_once")
+
 
 def test_clip_cov_golden():
     for params, inputs, outputs in golden_cases("clip_cov"):

@@ -18,6 +18,8 @@ from mmrl.utils.errors import ConfigError
 from tests.helpers import Checksum, fit, flat, make_module, make_policy, mixed_samples, relative_error
 from tests.tiny import FAMILIES, OTHER_MODELS
 
+pytestmark = pytest.mark.usefixtures("loaded_once")
+
 # With SGD an error in one update stays small in the next. Adam would blow up the rounding of gradients near 0.
 STEADY = {"optimizer": SGD, "learning_rate": 0.02}
 

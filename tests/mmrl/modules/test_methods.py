@@ -15,6 +15,8 @@ from mmrl.records.rollouts import Sampling
 from mmrl.utils.errors import ConfigError
 from tests.helpers import bare_prompt, bare_rollouts, fit, fit_on_video, make_module, relative_error, sample
 
+pytestmark = pytest.mark.usefixtures("loaded_once")
+
 
 def first_letter(completion):
     return [(0, 1)] if completion.text else []

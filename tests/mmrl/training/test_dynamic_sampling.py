@@ -7,6 +7,8 @@ from mmrl import DAPO
 from mmrl.rewards import Reward
 from tests.helpers import fit, flat, make_module, sample
 
+pytestmark = pytest.mark.usefixtures("loaded_once")
+
 
 class Varies(Reward):
     """Groups tie unless their record's number is a multiple of three."""

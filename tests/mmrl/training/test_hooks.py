@@ -8,6 +8,8 @@ from mmrl.objectives import ConstantMean
 from mmrl.utils.errors import ConfigError
 from tests.helpers import fit, flat, make_module, relative_error
 
+pytestmark = pytest.mark.usefixtures("loaded_once")
+
 
 class Hook(TokenCallback):
     def __init__(self, change):
