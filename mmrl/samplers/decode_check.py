@@ -7,6 +7,7 @@ import torch
 from mmrl.policy.paths.base import Group
 from mmrl.policy.paths.plain import PlainPath
 from mmrl.policy.policy import LOGP, Policy
+from mmrl.policy.speedups.compiling import any_size
 from mmrl.policy.speedups.graphs import without_syncs
 from mmrl.records.rollouts import Sampling
 from mmrl.records.sample import Sample
@@ -37,9 +38,9 @@ def decoding_gap(policy: Policy, choose: Choice, compiled: bool, replayed: bool)
     prompts = [policy.adapter.prepare(Sample(chat), []) for chat in chats]
     if replayed:
         # A host sync must fail before capture: a failed capture can break torch's allocator.
-        eager = DecodeBatch(policy, prompts, _SAMPLING, choose)
-        with without_syncs():
-            eager.step()
+        trial = DecodeBatch(policy, prompts, _SAMPLING, choose, compiled=compiled)
+        with any_size(), without_syncs():
+            trial.step()
     found = DecodeBatch(policy, prompts, _SAMPLING, choose, compiled=compiled, replayed=replayed).run()
     ids, logp = (found[name][_SAMPLING.group_size - 1 :: _SAMPLING.group_size] for name in ("ids", LOGP))
     groups = [Group(prompt, [row]) for prompt, row in zip(prompts, ids.cpu(), strict=True)]
