@@ -56,7 +56,8 @@ def _codec(path: Path, name: Path, encoding: str | None) -> str:
         _excerpt(path), steps=1, chunk_size=0, cp_isolation=_ENCODINGS, preemptive_behaviour=False
     ).best()
     if encoding is None or (match and match.bom):
-        if match is None:
+        # Almost any bytes are valid Windows-1252, but Western text has no long runs of accented letters and signs.
+        if match is None or (match.encoding == "cp1252" and re.search(r"[^\0-\x7f]{4}", str(match))):
             raise UnicodeError("its encoding is not recognised")
         encoding = match.encoding
         if encoding == "cp1252":

@@ -71,8 +71,9 @@ def test_a_large_utf8_file_is_neither_copied_nor_held_in_memory(tmp_path):
 
 
 def test_other_encodings_must_be_named(read):
-    with pytest.raises(RecordError, match=r"d\.csv cannot be read as text.*--data\.encoding"):
-        read("d.csv", "problem\n何度。\n".encode("shift_jis"))
+    for text, encoding in [("何度。", "shift_jis"), ("角度是多少", "gbk"), ("Сколько углов", "cp1251")]:
+        with pytest.raises(RecordError, match=r"d\.csv cannot be read as text.*--data\.encoding"):
+            read("d.csv", f"problem\n{text}\n".encode(encoding))
     with pytest.raises(RecordError, match=r"d\.csv is not text.*--data\.encoding to utf-16-le"):
         read("d.csv", "problem\na\n".encode("utf-16-le"))
     with pytest.warns(UserWarning, match=r"Windows-1252, giving '½Ç'.*--data\.encoding"):
