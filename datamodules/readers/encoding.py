@@ -20,7 +20,7 @@ from ..warn_once import warn_once
 
 CHUNK = 2**20
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
-_FIX = "Save it as UTF-8, or name its encoding with --data.encoding, such as cp1252, gbk or shift_jis."
+_FIX = "Save it as UTF-8, or name its encoding with --data.encoding, such as utf-8, cp1252 or gbk."
 
 
 def as_utf8(path: Path, encoding: str | None) -> Path:
@@ -56,8 +56,10 @@ def _codec(path: Path, name: Path, encoding: str | None) -> str:
         _excerpt(path), steps=1, chunk_size=0, cp_isolation=_ENCODINGS, preemptive_behaviour=False
     ).best()
     if encoding is None or (match and match.bom):
-        # Almost any bytes are valid Windows-1252, but Western text has no long runs of accented letters and signs.
-        if match is None or (match.encoding == "cp1252" and re.search(r"[^\0-\x7f]{4}", str(match))):
+        start = _head(path)
+        if 0 in start[:2] and not (match and match.bom):  # UTF-16 with no byte-order mark is often valid UTF-8 too
+            return "utf-16-le" if start[0] else "utf-16-be"
+        if match is None or (match.encoding == "cp1252" and not _is_western(start + match.raw)):
             raise UnicodeError("its encoding is not recognised")
         encoding = match.encoding
         if encoding == "cp1252":
@@ -68,6 +70,12 @@ def _codec(path: Path, name: Path, encoding: str | None) -> str:
     except LookupError:
         raise ConfigError(f"There is no text encoding {encoding!r}. Try utf-8, cp1252 or gbk.") from None
     return codecs.lookup(encoding).name
+
+
+def _is_western(text: bytes) -> bool:
+    """Almost any bytes are valid Windows-1252. Its accents and signs mostly stand alone, unlike in GBK or UTF-8."""
+    runs = re.findall(rb"[\x80-\xff]+", text)
+    return sum(len(run) == 1 for run in runs) >= 0.5 * len(runs)
 
 
 def _excerpt(path: Path) -> bytes:

@@ -147,7 +147,7 @@ def _open(file: Path, columns: Columns, encoding: str | None) -> Records:
         with text.open("rb") as opened:
             head = opened.read(4096).lstrip(b"\xef\xbb\xbf \t\r\n")
         if b"\0" in head[:4]:
-            raise RecordError(f"{file} is not text. If it is UTF-16, set --data.encoding to utf-16-le or utf-16-be.")
+            raise RecordError(f"{file} is not text. Save it as UTF-8, or name its encoding with --data.encoding.")
         if suffix in _JSON or (head.startswith((b"{", b"[")) and suffix not in _FILE_TYPES):
             return JsonRecords(file, text)
         return CsvRecords(file, text, columns)

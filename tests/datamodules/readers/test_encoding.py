@@ -15,6 +15,8 @@ SAVED_AS = {
     "CR": lambda text: text.replace("\n", "\r").encode(),
     "UTF-16 with CRLF": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "UTF-16 big-endian": lambda text: ("\ufeff" + text).encode("utf-16-be"),
+    "UTF-16 with no BOM": lambda text: text.encode("utf-16-le"),
+    "UTF-16 big-endian with no BOM": lambda text: text.encode("utf-16-be"),
     "UTF-32": lambda text: text.encode("utf-32"),
     "blank lines": lambda text: f"\n \n{text}\n\t\n".encode(),
     "no last line end": lambda text: text.rstrip("\n").encode(),
@@ -35,6 +37,13 @@ def test_one_corrupt_line_costs_one_record(read):
     assert (samples[0].question, samples[2].question) == ("é é", "c")
     with pytest.raises(RecordError, match=r"d\.jsonl:2: this record is not in UTF-8"):
         samples[1]
+
+
+def test_a_stray_first_byte_does_not_garble_the_rest(read):
+    contents = b'{"problem": "it\x92s"}\n' + '{"problem": "A = 90°"}\n'.encode() * 50
+    with pytest.raises(RecordError, match=r"--data\.encoding, such as utf-8"):
+        read("d.jsonl", contents)
+    assert read("d.jsonl", contents, encoding="utf-8")[1].question == "A = 90°"
 
 
 @pytest.mark.filterwarnings("error")
@@ -71,13 +80,9 @@ def test_a_large_utf8_file_is_neither_copied_nor_held_in_memory(tmp_path):
 
 
 def test_other_encodings_must_be_named(read):
-    for text, encoding in [("何度。", "shift_jis"), ("角度是多少", "gbk"), ("Сколько углов", "cp1251")]:
+    for text, encoding in [("何度。", "shift_jis"), ("角", "gbk"), ("Сколько углов", "cp1251")]:
         with pytest.raises(RecordError, match=r"d\.csv cannot be read as text.*--data\.encoding"):
             read("d.csv", f"problem\n{text}\n".encode(encoding))
-    with pytest.raises(RecordError, match=r"d\.csv is not text.*--data\.encoding to utf-16-le"):
-        read("d.csv", "problem\na\n".encode("utf-16-le"))
-    with pytest.warns(UserWarning, match=r"Windows-1252, giving '½Ç'.*--data\.encoding"):
-        read("d.csv", "problem\n角\n".encode("gbk"))
     for text, encoding in [("角度", "gbk"), ("Сколько", "cp1251"), ("何度。", "shift_jis"), ("∠A", "utf-16-le")]:
         assert read("d.csv", f"problem\n{text}\n".encode(encoding), encoding=encoding)[0].question == text
     with pytest.raises(ConfigError, match="no text encoding 'gkb'"):
