@@ -91,7 +91,9 @@ def flags(parser):
 
 
 def _commands():
-    parsers = dict(_parser_of(lambda: TrainerCLI("fit", []))._subcommands_action.choices)
+    parsers = {}
+    for name in COMMANDS.keys() - TOOLS:
+        parsers[name] = _parser_of(lambda name=name: TrainerCLI(name, []))._subcommands_action.choices[name]
     for tool in TOOLS:
         parsers[tool] = _parser_of(lambda tool=tool: import_module(f"mmrl.cli.{tool}").run(["word"]))
     return {f"mmrl {command}": flags(parsers[command]) for command in COMMANDS}

@@ -57,7 +57,7 @@ def test_every_gpu_recipe_takes_under_70_gib(recipe, plan):
     assert found["phases"]["at_rest"]["peak_gib"] < found["phases"]["update"]["peak_gib"] <= found["peak_gib"] < 70
 
 
-def test_the_peak_is_that_of_a_real_run(tmp_path, plan, mmrl):
+def test_the_peak_is_that_of_a_real_run(tmp_path, plan, mmrl, monkeypatch):
     """The real run is measured by torch's allocator. Its activations take about as much as its weights and Adam."""
     model = save_shape("small", tmp_path / "model", weights=True)
     for number in range(2):
@@ -69,6 +69,7 @@ def test_the_peak_is_that_of_a_real_run(tmp_path, plan, mmrl):
         f"--data.train {write_jsonl(tmp_path / 'data.jsonl', records)} --trainer.max_steps 2 "
         "--trainer.logger false --trainer.enable_checkpointing false"
     )
+    monkeypatch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")  # the profiler would miss weights that other threads load
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         assert mmrl("fit", "--model.model_name", model, *words.split(), "--trainer.accelerator", "cpu")[0] == 0
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
