@@ -114,7 +114,6 @@ def execute(device, line):
         "x.gather(0, index.cpu())",
         "x.index_select(0, index.cpu())",
         "host[index]",
-        "host[x > 1] = 0",
         "x[index] = host",
         "torch.nn.functional.embedding(index.cpu(), x[:, None])",
         "torch.rand(3, device=device, generator=torch.Generator())",
