@@ -17,6 +17,7 @@ from mmrl.records.rollouts import Rollouts, Sampling
 from mmrl.samplers import NativeSampler, Sampler, VLLMSampler, VLLMServerSampler
 from mmrl.samplers.decode_batch import DecodeBatch
 from mmrl.samplers.vllm.base import sending
+from mmrl.samplers.vllm.shared import engine_dtype
 from mmrl.scaling.ranks import Ranks
 
 
@@ -32,11 +33,7 @@ def stand_in(sampler: Sampler, workload: Workload, repeats: Repeats, capacity: i
 def engine_weights(policy: Policy, sampler: VLLMSampler, precision: str) -> int:
     """The bytes of weights that vLLM holds on each GPU."""
     count = sum(weight.numel() for name, weight in policy.named_parameters() if ".lora_" not in name)
-    return count * getattr(torch, _engine_dtype(precision)).itemsize // sampler.tensor_parallel_size
-
-
-def _engine_dtype(precision: str) -> str:
-    return "float32" if precision == "32-true" else "bfloat16"
+    return count * getattr(torch, engine_dtype(precision)).itemsize // sampler.tensor_parallel_size
 
 
 class _Dummy(Sampler):
@@ -69,7 +66,7 @@ class _Engine(_Dummy):
     def serving(self, policy: Policy, ranks: Ranks) -> Iterator[None]:
         weights = engine_weights(policy, self.shared, self.precision) if self.shared else 0
         engine = [_block(weights)]  # it wakes these first, and its cache once they are filled
-        with torch.no_grad(), sending(policy, ranks, _engine_dtype(self.precision)) as sent:
+        with torch.no_grad(), sending(policy, ranks, engine_dtype(self.precision)) as sent:
             deque(sent, maxlen=0)
         engine.append(_block(max(0, self.share - weights)))
         yield

@@ -47,6 +47,11 @@ _WITHOUT_VLLM = (
 )
 
 
+def engine_dtype(precision: str) -> str:
+    """The engine's dtype under one of Lightning's precisions."""
+    return "float32" if precision == "32-true" else "bfloat16"
+
+
 class VLLMSampler(VLLMBase):
     """Runs a vLLM engine on the ranks' own GPUs. It wakes to sample, takes the weights, and gives its memory back.
 
@@ -129,7 +134,7 @@ class VLLMSampler(VLLMBase):
             ". Change --trainer.accelerator, or set --model.sampler native.",
         )
         self._module = module
-        self._defaults["dtype"] = "float32" if module.trainer.precision == "32-true" else "bfloat16"
+        self._defaults["dtype"] = engine_dtype(module.trainer.precision)
         if module.max_prompt_tokens:
             longest = module.max_prompt_tokens + module.sampling.max_new_tokens
             self._defaults["max_model_len"] = min(longest, module.preparer.adapter.context_length or longest)
