@@ -27,9 +27,11 @@ def as_utf8(path: Path, encoding: str | None) -> Path:
     """The file itself if it can be read in place, or else a copy in the cache."""
     name = path
     try:
-        if _head(path).startswith(b"\x1f\x8b"):
+        head = _head(path)
+        if head.startswith(b"\x1f\x8b"):
             path = converted(name, "gunzip", lambda copy: _gunzip(name, copy))
-        head, codec = _head(path), _codec(path, name, encoding)
+            head = _head(path)
+        codec = _codec(path, head, name, encoding)
         if codec == "utf-8" and (b"\n" in head or b"\r" not in head[:-1]):
             return path
         return converted(path, codec, lambda copy: _transcode(path, codec, copy))
@@ -49,17 +51,16 @@ def lines(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
             start += len(line)
 
 
-def _codec(path: Path, name: Path, encoding: str | None) -> str:
+def _codec(path: Path, head: bytes, name: Path, encoding: str | None) -> str:
     """A byte-order mark wins over ``encoding``, which may be meant for other files of the run."""
     # With chunk_size=0 the first encoding that decodes wins. Scoring would prefer Windows-1252 for "∠A = 90°" in UTF-8.
     match = from_bytes(
         _excerpt(path), steps=1, chunk_size=0, cp_isolation=_ENCODINGS, preemptive_behaviour=False
     ).best()
     if encoding is None or (match and match.bom):
-        start = _head(path)
-        if 0 in start[:2] and not (match and match.bom):  # UTF-16 with no byte-order mark is often valid UTF-8 too
-            return "utf-16-le" if start[0] else "utf-16-be"
-        if match is None or (match.encoding == "cp1252" and not _is_western(start + match.raw)):
+        if 0 in head[:2] and not (match and match.bom):  # UTF-16 with no byte-order mark is often valid UTF-8 too
+            return "utf-16-le" if head[0] else "utf-16-be"
+        if match is None or (match.encoding == "cp1252" and not _is_western(head + match.raw)):
             raise UnicodeError("its encoding is not recognised")
         encoding = match.encoding
         if encoding == "cp1252":
