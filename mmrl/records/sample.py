@@ -7,6 +7,19 @@ Message = dict[str, Any]
 
 
 @dataclass
+class Response:
+    """A reply that a dataset holds: a demonstration, or one side of a preference pair.
+
+    Attributes:
+        text: The assistant's whole turn, reasoning included.
+        score: Higher is preferred: 1 for the chosen side of a pair and 0 for the rejected. None for a demonstration.
+    """
+
+    text: str
+    score: float | None = None
+
+
+@dataclass
 class Sample:
     """A prompt with its media and its reference answer.
 
@@ -21,6 +34,8 @@ class Sample:
         origin: Where the record stands, such as ``train.jsonl:412``.
         plain_text: Whether the record is in TRL's text-only layout, whose rewards take strings in place of chats.
         image_options: qwen-vl-utils' keys, such as ``max_pixels``, by the index of the image that has them.
+        options: For a multiple-choice question, each option's text by its letter, as the prompt shows them.
+        responses: The replies that the record holds, for supervised and preference training.
     """
 
     messages: list[Message]
@@ -32,6 +47,8 @@ class Sample:
     origin: str = ""
     plain_text: bool = False
     image_options: dict[int, dict[str, Any]] = field(default_factory=dict)
+    options: dict[str, str] = field(default_factory=dict)
+    responses: list[Response] = field(default_factory=list)
 
     @property
     def where(self) -> str:
