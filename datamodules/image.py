@@ -32,7 +32,7 @@ class ImageDataModule(LightningDataModule):
 
     Each split is a data file, a folder or glob of them, or a Hugging Face dataset as ``name@split``. A list of these is
     mixed, by weight if they are written as ``{path: ..., weight: ...}``. In Python a split may also be a list of
-    samples or a ``datasets.Dataset``.
+    records as dicts, a list of samples, or a ``datasets.Dataset``.
 
     Args:
         train: The training records.

@@ -9,6 +9,7 @@ from typing import Any
 from mmrl.records.sample import Sample
 from mmrl.utils.errors import require, suggestion
 
+from .layouts.fields import Columns, fold
 from .layouts.templates import PromptFormatter
 from .samples import LazySamples, read_samples
 
@@ -63,13 +64,15 @@ class Mixture(LazySamples):
 
 
 def open_split(source: Any, split: str, **defaults: Any) -> Sequence[Sample]:
-    """A split as the user gave it: a name, a list of names and of dicts that describe one, or samples."""
+    """A split as the user gave it: a name, a list of names and of dicts that describe one, records, or samples."""
     if isinstance(source, str | os.PathLike) or hasattr(source, "with_format"):
         return read_samples(source, **defaults)
     source = [source] if isinstance(source, Mapping) else source
     require(len(source) > 0, f"{split} is an empty list. Give it a dataset.")
     if not isinstance(source, list | tuple) or isinstance(source[0], Sample):
         return source
+    if _is_record(source[0], Columns(defaults.get("columns"))):
+        return read_samples(source, **defaults)
     entries = [dict(entry) if isinstance(entry, Mapping) else {"path": entry} for entry in source]
     for entry in entries:
         _check(entry, split)
@@ -83,6 +86,12 @@ def open_split(source: Any, split: str, **defaults: Any) -> Sequence[Sample]:
     return Mixture(parts, None if None in weights else weights, formatters)
 
 
+def _is_record(entry: Any, columns: Columns) -> bool:
+    """Whether a dict is a record, and does not describe a dataset. Either may have a ``path``."""
+    names = set(map(fold, entry)) if isinstance(entry, Mapping) else set()
+    return bool(names) and (names.isdisjoint(_KEYS) or not names.isdisjoint(columns.names("prompt")))
+
+
 def _check(entry: dict[str, Any], split: str) -> None:
     for key, value in entry.items():
         require(
@@ -92,7 +101,7 @@ def _check(entry: dict[str, Any], split: str) -> None:
         require(
             key in ("weight", "columns")
             or isinstance(value, str | os.PathLike | None)
-            or hasattr(value, "with_format"),
+            or (key == "path" and (isinstance(value, list | tuple) or hasattr(value, "with_format"))),
             f"A dataset in {split} has {value!r:.60} as its {key}, which must be text.",
         )
     require(
@@ -103,5 +112,5 @@ def _check(entry: dict[str, Any], split: str) -> None:
         require(split == "train", f"Each record of {split} counts once, so its datasets take no weight. Remove it.")
         require(
             isinstance(weight, int | float) and 0 < weight < math.inf,
-            f"The weight of {entry['path']} must be a number above 0, got {weight!r}.",
+            f"The weight of {entry['path']!s:.200} must be a number above 0, got {weight!r}.",
         )

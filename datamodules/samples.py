@@ -103,7 +103,7 @@ def evenly_spaced(total: int, most: int) -> list[int]:
 
 
 def read_samples(
-    path: "str | os.PathLike[str] | Dataset",
+    path: "str | os.PathLike[str] | Dataset | Sequence[Mapping[str, Any]]",
     media_root: str | os.PathLike[str] | None = None,
     *,
     columns: Mapping[str, str | None] | None = None,
@@ -114,7 +114,8 @@ def read_samples(
 
     Args:
         path: A JSONL, JSON, parquet, Arrow, CSV or TSV file, a folder or glob of them, a saved dataset, a Hugging Face
-            dataset as ``name@split``, a built-in one such as ``builtin:digits@train``, or a ``datasets.Dataset``.
+            dataset as ``name@split``, a built-in one such as ``builtin:digits@train``, a ``datasets.Dataset``, or
+            a list of dicts.
         media_root: Where relative media paths start. Default: the file's folder, or else the working folder.
         columns: Your own column for each role that has one, such as ``{"prompt": "query", "answer": "label"}``.
         encoding: The encoding of a text file that has no byte-order mark and is not in UTF-8.

@@ -1,5 +1,6 @@
 """From a prompt, in any layout, to messages whose content is a list of parts."""
 
+import json
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping
@@ -11,11 +12,12 @@ from mmrl.utils.errors import RecordError
 
 from ..limits import MAX_PROMPT_CHARACTERS
 from ..warn_once import warn_once
-from .fields import as_list, fold
+from .fields import as_list, fold, holds_value
 
 _MARK = re.compile(r"<(image|video)>")
 _TYPES = ("image", "image_url", "video", "text")
 _ROLES = {"human": "user", "gpt": "assistant"}
+_REASONING = ("reasoning_content", "reasoning", "thinking")
 
 
 def split_at_marks(text: str) -> list[dict[str, str]]:
@@ -29,31 +31,75 @@ def composed(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
+def as_text(value: Any) -> str:
+    """An answer or a reply as it was written, though it be a number or a list."""
+    if isinstance(value, str):
+        return composed(value)
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    if isinstance(value, list | dict | bool):
+        return json.dumps(value, default=str, ensure_ascii=False)
+    return getattr(value, "text", None) or str(value)
+
+
+@dataclass
+class Reply:
+    """The assistant turns that close a chat.
+
+    Attributes:
+        content: What they hold, which may be a number or a box. In supervised data that is the answer.
+        reasoning: The reasoning that they hold apart from their content.
+    """
+
+    content: Any = None
+    reasoning: str = ""
+
+    @property
+    def text(self) -> str:
+        """The whole reply, with its reasoning ahead of it as reasoning models write it."""
+        text = as_text(self.content) if holds_value(self.content) else ""
+        return f"<think>\n{composed(self.reasoning.strip())}\n</think>\n\n{text}" if self.reasoning else text
+
+
+def is_chat(value: Any) -> bool:
+    """Whether this is a list of messages."""
+    return isinstance(value, list) and bool(value) and all(map(_keys, value))
+
+
+def split_reply(prompt: Any) -> tuple[list[tuple[str, Any]], Reply]:
+    """The role and content of each turn before the closing assistant turns, and the reply that those make."""
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else as_list(prompt)
+    turns, reply = list(map(_turn, messages)), Reply()
+    while turns and turns[-1][0] == "assistant":
+        content, message = turns.pop()[1], messages[len(turns)]
+        if isinstance(content, list) and all(isinstance(p, Mapping) and p.get("type") == "text" for p in content):
+            content = "".join(str(part.get("text") or "") for part in content)
+        if isinstance(content, str) and isinstance(reply.content, str):
+            content += reply.content  # ms-swift splits a reply in order to weigh its parts
+        reply.content = content
+        reasoning = next((message[key] for key in _REASONING if isinstance(message.get(key), str)), "")
+        reply.reasoning = reasoning + reply.reasoning
+    return turns, reply
+
+
 @dataclass
 class Chat:
     """A prompt taken apart.
 
     Attributes:
         messages: All up to the last one of the user's.
-        reply: What a closing assistant turn held. In supervised data that is the answer.
+        reply: The assistant turns after it.
         media: The sources that content parts themselves hold, by kind, each with the part's other keys.
     """
 
     messages: list[Message] = field(default_factory=list)
-    reply: Any = None
+    reply: Reply = field(default_factory=Reply)
     media: dict[str, list[Any]] = field(default_factory=lambda: {"image": [], "video": []})
 
     @classmethod
     def read(cls, prompt: Any) -> "Chat":
-        turns: list[tuple[str, Any]]
-        turns = [("user", prompt)] if isinstance(prompt, str) else [_turn(each) for each in as_list(prompt)]
-        chat = cls()
-        while turns and turns[-1][0] == "assistant":
-            reply = turns.pop()[1]
-            is_parts = isinstance(reply, list) and all(
-                isinstance(p, Mapping) and p.get("type") == "text" for p in reply
-            )
-            chat.reply = "".join(str(part.get("text") or "") for part in reply) if is_parts else reply
+        turns, reply = split_reply(prompt)
+        chat = cls(reply=reply)
         if not any(role == "user" for role, _ in turns):
             raise RecordError("the prompt has no message with the role 'user'. Add one.")
         for role, content in turns:
@@ -107,11 +153,18 @@ class Chat:
                 )
 
 
+def _keys(message: Any) -> tuple[str, str] | None:
+    """Those of a message's role and content, if it is a message."""
+    for role, content in (("role", "content"), ("from", "value")):
+        if isinstance(message, Mapping) and isinstance(message.get(role), str) and content in message:
+            return role, content
+    return None
+
+
 def _turn(message: Any) -> tuple[str, Any]:
-    if isinstance(message, Mapping):
-        for role, content in (("role", "content"), ("from", "value")):
-            if isinstance(message.get(role), str) and content in message:
-                return _ROLES.get(fold(message[role]), fold(message[role])), message[content]
+    if keys := _keys(message):
+        role = fold(message[keys[0]])
+        return _ROLES.get(role, role), message[keys[1]]
     raise RecordError(
         f"the prompt holds {message!r:.80}. It must be text, or a list of messages such as "
         '{"role": "user", "content": "..."}.'

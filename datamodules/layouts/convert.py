@@ -1,6 +1,5 @@
 """From a record's fields, in any trainer's layout, to a ``Sample``."""
 
-import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -11,8 +10,11 @@ from mmrl.records.sample import Sample
 from mmrl.utils.errors import RecordError
 
 from ..media.locate import MediaResolver, image_options
-from .chat import Chat, composed
-from .fields import FIELDS, Fields, as_list, fold, holds_value
+from .chat import Chat, as_text
+from .fields import Fields, as_list, fold, holds_value
+from .responses import implicit_prompt, read_responses
+from .swift import fill_objects, swift_query
+from .video_r1 import video_r1
 
 _VIDEO_FILE = re.compile(r"[^\n]*\.(mp4|m4v|mkv|webm|avi|mov|mpe?g|wmv|flv)", re.IGNORECASE)
 _IMAGE_FILE = re.compile(r"[^\n]*\.(png|jpe?g|webp|gif|bmp|tiff?)", re.IGNORECASE)
@@ -21,7 +23,7 @@ _TAGGED = re.compile(r"\s*<answer>(.*)</answer>\s*", re.DOTALL)
 _LETTERED = re.compile(r"\s*\(?[A-Za-z][.):]")
 # Rewards look these up by name, so they are there in lower case however the file spells them.
 _REWARD_COLUMNS = {
-    *FIELDS["prompt"],
+    *("prompt", "messages", "conversations", "problem", "question"),
     *("answer", "solution", "ground_truth", "options", "id", "problem_id", "problem_type", "data_type", "data_source"),
     *("reward_model", "extra_info", "ability", "objects", "accu_reward_method", "width", "height"),
 }
@@ -29,6 +31,8 @@ _REWARD_COLUMNS = {
 
 def to_sample(fields: Fields, media: MediaResolver) -> Sample:
     """Read one record, and check that the files it names exist."""
+    for layout in (swift_query, implicit_prompt, video_r1):
+        layout(fields)
     prompt_field, prompt = fields.find("prompt")
     if prompt_field is None or (isinstance(prompt, str) and not prompt.strip()):
         raise RecordError(
@@ -43,7 +47,7 @@ def to_sample(fields: Fields, media: MediaResolver) -> Sample:
     if not is_text and isinstance(system, str) and chat.messages[0]["role"] != "system":
         chat = Chat.read([{"role": "system", "content": system}, *as_list(prompt)])
     if isinstance(objects := fields.get("objects"), Mapping):
-        _fill_objects(chat, objects)
+        fill_objects(chat, objects)
 
     images, videos, used = _media(fields, chat, media)
     _reject_unread_media(fields, used, bool(images), bool(videos))
@@ -57,8 +61,8 @@ def to_sample(fields: Fields, media: MediaResolver) -> Sample:
     for name in (_REWARD_COLUMNS & fields.spellings.keys()) - columns.keys() - media_names:
         columns[name] = fields.get(name)
     answer_field, answer = fields.find("answer")
-    if answer_field is None and holds_value(chat.reply) and "answer" not in fields.columns.mapping:
-        answer_field, answer = "solution", chat.reply
+    if answer_field is None and holds_value(chat.reply.content) and "answer" not in fields.columns.mapping:
+        answer_field, answer = "solution", chat.reply.content
         columns["solution"] = answer
     return Sample(
         messages=chat.messages,
@@ -67,21 +71,14 @@ def to_sample(fields: Fields, media: MediaResolver) -> Sample:
         videos=videos,
         answer=_answer_text(answer, unwrap=answer_field == "solution"),
         columns=columns,
+        responses=read_responses(fields, chat.reply),
         plain_text=is_text and prompt_field == "prompt" and not (used or any(map(fields.has, media_names))),
     )
 
 
 def _answer_text(answer: Any, unwrap: bool) -> str | None:
-    if isinstance(answer, str):
-        tagged = _TAGGED.fullmatch(answer) if unwrap else None
-        return composed(tagged[1].strip() if tagged and "<answer>" not in tagged[1] else answer)
-    if answer is None or hasattr(answer, "text"):
-        return getattr(answer, "text", None)
-    if isinstance(answer, bytes):
-        return answer.decode(errors="replace")
-    return (
-        json.dumps(answer, default=str, ensure_ascii=False) if isinstance(answer, list | dict | bool) else str(answer)
-    )
+    tagged = _TAGGED.fullmatch(answer) if unwrap and isinstance(answer, str) else None
+    return None if answer is None else as_text(tagged[1].strip() if tagged and "<answer>" not in tagged[1] else answer)
 
 
 def _with_options(question: str, options: Any) -> str:
@@ -96,23 +93,6 @@ def _with_options(question: str, options: Any) -> str:
         listed = all(re.search(rf"{letter}[.):]\s*{re.escape(choice)}", question) for letter, choice in lettered)
         choices = [f"{letter}. {choice}" for letter, choice in lettered]
     return question if listed else "\n".join([question, "Options:", *choices])
-
-
-def _fill_objects(chat: Chat, objects: Mapping[str, Any]) -> None:
-    """ms-swift's grounding: each placeholder takes the next name or box. A box that is left over is the answer."""
-    left = {"<ref-object>": iter(as_list(objects.get("ref"))), "<bbox>": iter(as_list(objects.get("bbox")))}
-
-    def fill(mark: re.Match[str]) -> str:
-        if (value := next(left[mark[0]], None)) is None:
-            raise RecordError(f"it has more {mark[0]} placeholders than 'objects' lists. Give one entry for each.")
-        return value if isinstance(value, str) else json.dumps(value, default=str)
-
-    for part in chat.parts("text"):
-        part["text"] = re.sub("|".join(left), fill, part["text"])
-    if isinstance(chat.reply, str):
-        chat.reply = re.sub("|".join(left), fill, chat.reply)
-    elif chat.reply is None and objects.get("ref") and (boxes := list(left["<bbox>"])):
-        chat.reply = boxes[0] if len(boxes) == 1 else boxes
 
 
 def _media(fields: Fields, chat: Chat, media: MediaResolver) -> tuple[list[Any], list[Any], set[str]]:
@@ -163,6 +143,8 @@ def _reject_unread_media(fields: Fields, used: set[str], has_images: bool, has_v
         *used,
         *roles["prompt"],
         *roles["answer"],
+        *roles["response"],
+        *roles["rejected"],
         *roles["id"],
         *roles["options"],
         *roles["images"],

@@ -7,8 +7,10 @@ from mmrl.utils.errors import RecordError, require, suggestion
 
 # For each role, the fields that can play it. The first that holds a value wins. A dot reaches into an object.
 FIELDS = {
-    "prompt": ("prompt", "messages", "conversations", "problem", "question"),
+    "prompt": ("prompt", "messages", "conversations", "problem", "question", "query"),
     "answer": ("reward_model.ground_truth", "answer", "solution", "ground_truth"),
+    "response": ("chosen", "completion", "response"),
+    "rejected": ("rejected", "rejected_response", "rejected_messages"),
     "images": ("images", "image"),
     "videos": ("videos", "video"),
     "options": ("options",),
@@ -56,9 +58,10 @@ class Columns:
             )
         self.fields = FIELDS | {role: () if name is None else (fold(name),) for role, name in self.mapping.items()}
         # A column that was given another role loses its usual one: an answer kept in `image` is no image.
-        taken = {fold(name) for name in self.mapping.values() if name is not None}
+        # A response may well be the reference too.
+        self.taken = {fold(name) for role, name in self.mapping.items() if name is not None and role != "response"}
         for role in FIELDS.keys() - self.mapping.keys():
-            self.fields[role] = tuple(name for name in FIELDS[role] if name not in taken)
+            self.fields[role] = tuple(name for name in FIELDS[role] if role == "response" or name not in self.taken)
         require(
             not set(self.fields["prompt"]) & set(self.fields["answer"]),
             "columns maps prompt and answer to one column, which would show the model the answer. Map them apart.",
@@ -74,6 +77,7 @@ class Fields:
 
     def __init__(self, record: Mapping[str, Any], columns: Columns) -> None:
         self.record, self.columns = record, columns
+        self.provided: dict[str, tuple[str, Any]] = {}
         self.spellings: dict[str, list[str]] = {}
         for name in record:
             self.spellings.setdefault(fold(name), []).append(name)
@@ -94,8 +98,15 @@ class Fields:
             raise RecordError(f"its fields {names} differ only in how their names are written. Rename one.")
         return values[0] if values else None
 
+    def provide(self, role: str, name: str, value: Any, over_mapping: bool = False) -> None:
+        """For a layout: give a role the value that it has made from the field ``name``, unless the user mapped it."""
+        if over_mapping or role not in self.columns.mapping:
+            self.provided[role] = name, value
+
     def find(self, role: str) -> tuple[str | None, Any]:
         """The field that plays a role, and its value."""
+        if role in self.provided:
+            return self.provided[role]
         for name in self.columns.fields[role]:
             if (value := self.get(name)) is not None:
                 return name, value

@@ -33,6 +33,7 @@ class CsvRecords(IndexedRecords):
         super().__init__(name, path)
         self.quoting: Any = csv.QUOTE_MINIMAL
         self.prompt_names, self.answer_names = columns.names("prompt"), columns.names("answer")
+        self.text_or_chat = self.prompt_names | columns.names("response") | columns.names("rejected")
         self.kept_as_text = self.answer_names | columns.names("id")
         with path.open("rb") as file:
             top = [line.decode(errors="replace") for _, line in islice(lines(file), _TITLE_LINES)]
@@ -59,7 +60,7 @@ class CsvRecords(IndexedRecords):
                     cell.strip() for cell in next(self._rows([text], delimiter=separator, skipinitialspace=True), [])
                 ]
                 names = set(map(fold, cells))
-                if names & self.prompt_names:
+                if names & self.prompt_names or names >= {"chosen", "rejected"}:
                     found.append((len(names & known), len(cells), -number, separator, cells))
         if not found:
             raise RecordError(
@@ -138,7 +139,7 @@ class CsvRecords(IndexedRecords):
             return cell
         value = _structure(cell)
         is_chat = isinstance(value, list) and bool(value) and all(isinstance(each, dict) for each in value)
-        return value if is_chat or fold(name) not in self.prompt_names else cell
+        return value if is_chat or fold(name) not in self.text_or_chat else cell
 
 
 def _structure(cell: str) -> Any:

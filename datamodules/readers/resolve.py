@@ -14,6 +14,7 @@ from .arrow import ArrowRecords
 from .csv_file import CsvRecords
 from .encoding import as_utf8
 from .hub import DatasetRecords, is_saved_dataset, load_dataset
+from .in_memory import ListRecords
 from .json_file import JsonRecords
 
 _BUILT_IN: dict[str, Any] = {"builtin:digits": Digits, "builtin:digit-order": DigitOrder}
@@ -41,6 +42,8 @@ class Records(Protocol):
 
 def find_records(reference: Any, columns: Columns, encoding: str | None) -> list[tuple[Records, Path]]:
     """Each shard of a dataset, with the folder where its relative media paths start."""
+    if isinstance(reference, list | tuple):
+        return [(ListRecords(reference), Path())]
     if not isinstance(reference, str | os.PathLike):
         require(hasattr(reference, "format"), f"A {type(reference).__name__} is not one dataset. Give one split of it.")
         return [(DatasetRecords(reference, "the dataset"), Path())]
