@@ -4,7 +4,6 @@ They stand for what users have on disk, so they are never written again to make 
 """
 
 import os
-import runpy
 import shutil
 import subprocess
 import sys
@@ -25,7 +24,10 @@ _EVERY_RUN = """--model.model_name model --model.rewards [odd.py:odd] --model.gr
 
 
 def write_model():
-    processor, config = runpy.run_path(str(HERE.parent / "tiny.py"))["_qwen"]("qwen2_5_vl")
+    sys.path.append(str(HERE.parent))
+    from tiny.qwen import qwen2_5_vl
+
+    processor, config = qwen2_5_vl()
     text, vision = config.text_config, config.vision_config
     text.hidden_size = vision.out_hidden_size = 12
     text.num_attention_heads = text.num_key_value_heads = text.num_hidden_layers = vision.depth = vision.num_heads = 1
