@@ -143,11 +143,11 @@ class ImageDataModule(LightningDataModule):
         return self._loader("predict")
 
     def _loader(self, split: str) -> PromptLoader:
-        preparer: Any = getattr(self.trainer and self.trainer.lightning_module, "preparer", None)
+        module, training = self.trainer and self.trainer.lightning_module, split == "train"
+        preparer: Any = (training and getattr(module, "train_preparer", None)) or getattr(module, "preparer", None)
         if self.trainer is None or preparer is None:
             raise ConfigError("Prompts are prepared for a model, so give this DataModule to a Trainer with one.")
         dataset = self._dataset(self.samples[split], preparer)
-        training = split == "train"
         size = self.batch_size if training else self.val_batch_size
         loader = PromptLoader(dataset, self.trainer, size, training, training and self.shuffle, self.num_workers)
         self._loaders.add(loader)

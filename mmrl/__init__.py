@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from mmrl.utils.moved import MovedModules
 
 if TYPE_CHECKING:
-    from mmrl.modules import DAPO, GRPO, PAPO, PEPO, PGPO, TGRPO, VPPO, Perceval, VideoKTR
+    from mmrl.modules import DAPO, GRPO, PAPO, PEPO, PGPO, SFT, TGRPO, VPPO, Perceval, VideoKTR
     from mmrl.policy.lora import LoRA
     from mmrl.policy.speedups.kernels import Speedups
     from mmrl.records.rollouts import Rollouts
@@ -23,6 +23,7 @@ __all__ = [
     "PAPO",
     "PEPO",
     "PGPO",
+    "SFT",
     "TGRPO",
     "VPPO",
     "LoRA",

@@ -59,7 +59,7 @@ class CompletionsLog(Callback):
             self._append("skipped.jsonl", lines)
 
     def _log(self, trainer: Trainer, split: str, rollouts: Rollouts | None) -> None:
-        if rollouts is None or not self.writes:
+        if rollouts is None or rollouts.sampling.recorded or not self.writes:
             return
         rewards = {name: scores.tolist() for name, scores in rollouts.rewards.items()}
         reward, advantage = rollouts.reward.tolist(), rollouts.advantage.tolist()

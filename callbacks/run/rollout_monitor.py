@@ -28,7 +28,7 @@ class RolloutMonitor(Callback):
         self.warned: list[str] = []
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, *_: Any, **__: Any) -> None:
-        if (rollouts := outputs["rollouts"]) is None:
+        if (rollouts := outputs["rollouts"]) is None or not pl_module.uses_rewards:
             return
         # The logged shares also count the groups that dynamic sampling dropped.
         shares = {name: float(trainer.callback_metrics[f"train/{name}"]) for name in ("tied_groups", "truncated")}

@@ -1,4 +1,4 @@
-"""The LightningModules. ``GRPO`` owns the loop, and each paper is a subclass that sets its options."""
+"""The LightningModules. Each paper is a subclass of ``GRPO`` that sets its options."""
 
 from mmrl.modules.dapo import DAPO
 from mmrl.modules.grpo import GRPO
@@ -6,8 +6,9 @@ from mmrl.modules.papo import PAPO
 from mmrl.modules.pepo import PEPO
 from mmrl.modules.perceval import Perceval
 from mmrl.modules.pgpo import PGPO
+from mmrl.modules.sft import SFT
 from mmrl.modules.tgrpo import TGRPO
 from mmrl.modules.video_ktr import VideoKTR
 from mmrl.modules.vppo import VPPO
 
-__all__ = ["DAPO", "GRPO", "PAPO", "PEPO", "PGPO", "TGRPO", "VPPO", "Perceval", "VideoKTR"]
+__all__ = ["DAPO", "GRPO", "PAPO", "PEPO", "PGPO", "SFT", "TGRPO", "VPPO", "Perceval", "VideoKTR"]

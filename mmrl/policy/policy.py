@@ -178,7 +178,10 @@ class Policy(nn.Module):
 
     def _score(self, rollouts: Rollouts, signals: Sequence[str]) -> dict[str, Float[Tensor, "batch token"]]:
         def reduce(states: Tensor, tokens: Tensor, may_end: Tensor) -> Float[Tensor, "token value"]:
-            logp = self.distribution(states, may_end, rollouts.sampling.temperature)
+            if rollouts.sampling.recorded:
+                logp = self.path.project(states).log_softmax(dim=1, dtype=torch.float32)
+            else:
+                logp = self.distribution(states, may_end, rollouts.sampling.temperature)
             chosen = logp.gather(1, tokens[:, None])
             return torch.cat([chosen, entropy(logp)[:, None]], dim=1) if ENTROPY in signals else chosen
 

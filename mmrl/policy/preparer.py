@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from PIL.Image import Image
 
 from mmrl.policy.adapters import Adapter
+from mmrl.policy.responses import response_ids
 from mmrl.records.clip import Clip
 from mmrl.records.prompt import Prompt
 from mmrl.records.sample import Sample
@@ -14,11 +16,16 @@ from mmrl.utils.errors import RecordError
 
 @dataclass
 class Preparer:
-    """Prepares a sample for one model, and rejects it if it is too long. A prompt is never truncated."""
+    """Prepares a sample for one model, and rejects it if it is too long. A prompt is never truncated.
+
+    Attributes:
+        responses: Whether the sample's responses are tokenised too, and whether it must have one.
+    """
 
     adapter: Adapter
     max_prompt_tokens: int | None
     qwen_vl_utils: bool = False
+    responses: Literal["unused", "any", "required"] = "unused"
 
     def __call__(self, sample: Sample, images: Sequence[Image], clips: Sequence[Clip] = ()) -> Prompt:
         prompt = self.adapter.prepare(sample, images, clips, self.qwen_vl_utils)
@@ -29,4 +36,11 @@ class Preparer:
                 f"media), over the limit of {self.max_prompt_tokens}. Raise --model.max_prompt_tokens, make the media "
                 f"smaller with {smaller}, or leave such records out with --data.on_bad_record skip."
             )
+        if self.responses == "required" and not sample.responses:
+            raise RecordError(
+                f"{sample.where}: it has no response to learn from. End its chat with an assistant turn, or name "
+                "the column that holds one, as in --data.columns '{response: solution}'."
+            )
+        if self.responses != "unused":
+            prompt.responses = [response_ids(self.adapter, prompt, each.text) for each in sample.responses]
         return prompt

@@ -68,6 +68,8 @@ class Prompt:
     """Whether another rank sampled its completions. Then its pixels are not here."""
     holder: int = 0
     """For a remote prompt, that rank."""
+    responses: list[Int[Tensor, "token"]] = field(default_factory=list)
+    """The ids of each of the sample's responses, if the method learns from them."""
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -22,6 +22,7 @@ class Sampling:
         max_new_tokens: A completion is truncated at this length.
         min_new_tokens: EOS tokens are banned until a completion is this long.
         seed: Together with the record and the completion's number, this fixes every random choice.
+        recorded: Whether a dataset gave the completions. Then no token is banned in scoring them.
     """
 
     group_size: int = 1
@@ -29,6 +30,7 @@ class Sampling:
     max_new_tokens: int = 512
     min_new_tokens: int = 0
     seed: int = 0
+    recorded: bool = False
 
 
 def _unset() -> Tensor:

@@ -4,7 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from mmrl.records.part import Part
+from mmrl.policy.policy import Policy
+from mmrl.records.part import Part, traits_of
 from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Rollouts, Sampling, concatenate
 from mmrl.utils.errors import at_least_one
@@ -36,8 +37,11 @@ class Draw:
         sampling: The run's group size, lengths and temperature, and the step's seed.
     """
 
-    def __init__(self, sampling: Sampling, sample: Callable[[Sequence[Prompt], Sampling], Rollouts]) -> None:
+    def __init__(
+        self, sampling: Sampling, sample: Callable[[Sequence[Prompt], Sampling], Rollouts], policy: Policy | None = None
+    ) -> None:
         self.sampling = sampling
+        self._policy = policy
         self._sample = sample
 
     def generate(self, requests: Sequence[Request]) -> Rollouts:
@@ -65,6 +69,11 @@ def _regrouped(rollouts: Rollouts) -> Rollouts:
 
 class Source(Part, ABC):
     """Makes the completions that a step learns from. Validation uses the sampler directly."""
+
+    @property
+    def recorded(self) -> bool:
+        """Whether the records hold the completions, so that training needs no sampler."""
+        return "gives_responses" in traits_of(self)
 
     @abstractmethod
     def __call__(self, prompts: Sequence[Prompt], draw: Draw) -> Rollouts:

@@ -1,6 +1,6 @@
-"""Adapts a checkpoint's optimiser, schedule and parts to the config, which may have changed since."""
+"""Adapts a checkpoint's optimiser and parts to the config, which may have changed since."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch.optim import Optimizer
@@ -35,14 +35,6 @@ def with_settings(optimizer: Optimizer, state: dict[str, Any], before: dict[str,
     changed += ["initial_lr"] * ("lr" in changed)
     groups = zip(state["param_groups"], optimizer.param_groups, strict=True)
     return {**state, "param_groups": [old | {name: new[name] for name in changed} for old, new in groups]}
-
-
-def reschedule(schedule: Any, factor: Callable[[int], float]) -> None:
-    """A checkpoint brings back its own rate. Set the one that the config's rate, schedule and length now give."""
-    groups = schedule.optimizer.param_groups
-    schedule.base_lrs = [group["initial_lr"] for group in groups]
-    for group in groups:
-        group["lr"] = group["initial_lr"] * factor(schedule.last_epoch)
 
 
 def states_of(parts: Sequence[Part]) -> dict[str, Any]:

@@ -4,9 +4,12 @@ import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from typing import cast
 
+import torch
 from PIL.Image import Image
 
+from mmrl.policy.preparer import Preparer
 from mmrl.records.clip import Clip
 from mmrl.records.prompt import Prompt, PromptBatch
 from mmrl.records.rollouts import Rollouts, Sampling
@@ -25,7 +28,8 @@ def prompts_of(loop: Loop, batch: Batch, tally: Tally, stage: str, warned: set[s
     """The batch's prompts. A loader worker's error stops all ranks here, or is counted if its record may be skipped."""
     with loop.ranks.together():
         if not isinstance(batch, PromptBatch):
-            return [_prepare(loop, sample) for sample in batch]
+            preparer = cast(TrainingLoop, loop).train_preparer if stage == "train" else loop.preparer
+            return [_prepare(preparer, sample) for sample in batch]
         if batch.errors and not batch.skip_bad:
             raise batch.errors[0]
     if batch.skip_bad:
@@ -36,14 +40,14 @@ def prompts_of(loop: Loop, batch: Batch, tally: Tally, stage: str, warned: set[s
     return batch.prompts
 
 
-def _prepare(loop: Loop, sample: Sample) -> Prompt:
+def _prepare(preparer: Preparer, sample: Sample) -> Prompt:
     if not isinstance(sample, Sample):
         raise ConfigError("A batch must be a list of mmrl.Sample. Give your DataLoader collate_fn=list.")
     if not all(isinstance(item, Image | Clip) for item in (*sample.images, *sample.videos)):
         raise RecordError(
             f"{sample.where}: its media are not loaded. Give PIL images and Clips, or use an mmrl DataModule."
         )
-    return loop.preparer(sample, sample.images, sample.videos)
+    return preparer(sample, sample.images, sample.videos)
 
 
 def score(loop: Loop, rollouts: Rollouts) -> Rollouts:
@@ -77,9 +81,10 @@ class Collector:
         sampling = replace(loop.sampling, seed=derive_seed(loop.seed, loop.global_step, attempt))
         with ExitStack() as serving:
             with loop.tally.timing("sample", loop.device):
-                serving.enter_context(loop.sampler.serving(loop.policy, loop.ranks))
+                if not loop.source.recorded:
+                    serving.enter_context(loop.sampler.serving(loop.policy, loop.ranks))
                 serving.enter_context(loop.ranks.together())
-            yield Draw(sampling, self._sample)
+            yield Draw(sampling, self._sample, loop.policy)
 
     def _sample(self, prompts: Sequence[Prompt], sampling: Sampling) -> Rollouts:
         rollouts = self.loop.sampler(self.loop.policy, prompts, sampling, self.signals)
@@ -98,6 +103,12 @@ class Collector:
     def reward(self, own: Rollouts, sampling: Sampling) -> None:
         """Set the rewards, with the bonuses, and each completion's advantage."""
         loop = self.loop
+        if not loop.uses_rewards:
+            loop.mark_progress(own)
+            own.reward, own.accuracy = (torch.full_like(own.reward, torch.nan) for _ in range(2))
+            own.set_advantage(torch.ones_like(own.advantage))
+            loop.tally.mean("train/length", own.lengths)
+            return
 
         def sample_again(prompts: Sequence[Prompt], group_size: int) -> Rollouts:
             return score(loop, loop.sampler(loop.policy, prompts, replace(sampling, group_size=group_size)))

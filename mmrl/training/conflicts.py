@@ -69,6 +69,12 @@ def _conditions(loop: TrainingLoop) -> list[tuple[Trait, bool, str]]:
             "counts a shared prefix once, so every token must weigh the same. Set --model.aggregation TokenMean.",
         ),
         (
+            "gives_responses",
+            "learns_from_responses" in traits_of(objective),
+            f"gives the records' own responses, which {_name(objective)} cannot learn from. Use --model SFT.",
+        ),
+        ("reads_correct", loop.uses_rewards, f"must know which completions are correct, and {_name(loop)} does not."),
+        (
             "reads_correct",
             bool(loop.rewards.judges),
             "must know which completions are correct, and no reward judges that. Add one to --model.rewards, such as "

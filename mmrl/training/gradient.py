@@ -62,6 +62,7 @@ class Gradient:
             micro.signals[name] = scores.signals[name] if in_pass else signal.with_gradient(micro, Models(policy))
         if micro.first_update:
             micro.old_logp = scores.logp.detach()
+        if micro.first_update and not micro.sampling.recorded:
             micro.log("sampler_gap", (micro.old_logp - micro.sampler_logp).abs()[mask])
         for name in unlogged:
             micro.log(name, scores.signals[name][mask])

@@ -10,6 +10,7 @@ from mmrl.bonuses import Bonus
 from mmrl.credit import TokenCredit
 from mmrl.objectives.loss import Loss
 from mmrl.policy.policy import Policy, PolicyOptions
+from mmrl.policy.preparer import Preparer
 from mmrl.records.part import Run
 from mmrl.records.rollouts import Rollouts
 from mmrl.rewards.scoring import RewardSet
@@ -42,6 +43,7 @@ class TrainingLoop(Loop, Run, Protocol):
     """Enough to learn from them."""
 
     source: Source
+    uses_rewards: bool
     bonuses: list[Bonus]
     dynamic_sampling: bool
     advantage: GroupAdvantage
@@ -51,5 +53,8 @@ class TrainingLoop(Loop, Run, Protocol):
     max_grad_norm: float | None
     rollouts: Rollouts | None
     tally: Tally
+
+    @property
+    def train_preparer(self) -> Preparer: ...
 
     def manual_backward(self, loss: Tensor) -> None: ...

@@ -13,6 +13,7 @@ from mmrl.scaling.lockstep import in_lockstep
 from mmrl.training.gradient import Gradient
 from mmrl.training.hooks import CallbackTerm, after_credit, having, per_token
 from mmrl.training.loop import TrainingLoop
+from mmrl.training.schedule import Schedule
 from mmrl.training.shares import measure_share
 from mmrl.utils.errors import MMRLError
 
@@ -72,11 +73,11 @@ class Updater:
             for callback in having("on_after_credit", loop.trainer.callbacks):
                 after_credit(callback, loop, update)
 
-    def update(self, update: Rollouts, optimizer: Any, schedule: Any) -> None:
+    def update(self, update: Rollouts, optimizer: Any, schedule: Schedule) -> None:
         self._ran = self.gradient.accumulate(update)
         self.step(optimizer, schedule)
 
-    def step(self, optimizer: Any, schedule: Any) -> None:
+    def step(self, optimizer: Any, schedule: Schedule) -> None:
         """Clip the gradient, and apply it."""
         loop = self.loop
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]

@@ -16,7 +16,7 @@ from mmrl.policy.adapters.timing import video_metadata
 from mmrl.policy.vocabulary import control_tokens
 from mmrl.records.clip import Clip
 from mmrl.records.prompt import Prompt
-from mmrl.records.sample import Sample
+from mmrl.records.sample import Message, Sample
 from mmrl.records.thumbnails import Preview, size_of
 from mmrl.utils.errors import RecordError, brief
 from mmrl.utils.internal_errors import as_internal_error, raise_if_internal
@@ -80,8 +80,12 @@ class Adapter:
         if resizer:
             images = [resizer.image(image, sample.image_options.get(index, {})) for index, image in enumerate(images)]
             clips = [resizer.video(clip) for clip in clips]
-        text = self.processor.apply_chat_template(sample.messages, add_generation_prompt=True, tokenize=False)
+        text = self.render(sample.messages, add_generation_prompt=True)
         return self._expand(sample, text, self._in_order(sample, images, clips), do_resize=resizer is None)
+
+    def render(self, messages: Sequence[Message], **options: Any) -> str:
+        """The chat as the model's template writes it."""
+        return self.processor.apply_chat_template(messages, tokenize=False, **options)
 
     def _in_order(self, sample: Sample, images: Sequence[Image], clips: Sequence[Clip]) -> list[Image | Clip]:
         kinds = [part["type"] for message in sample.messages for part in message["content"]]
