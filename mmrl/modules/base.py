@@ -26,12 +26,11 @@ from mmrl.scaling.randomness import random_states, set_random_states
 from mmrl.scaling.ranks import Ranks
 from mmrl.scaling.strategy import FSDP, timeout_of
 from mmrl.training.checks import check_strategy
-from mmrl.training.collect import Batch, prompts_of
-from mmrl.training.evaluate import evaluate, predictions
+from mmrl.training.collect import Batch
+from mmrl.training.evaluate import Evaluator
 from mmrl.training.precision import WEIGHT_DTYPES, float32_by_default
 from mmrl.utils.errors import at_least_one, require
 from mmrl.utils.formats import FORMAT_VERSION, check_format
-from mmrl.utils.tally import Tally
 
 
 class PolicyModule(LightningModule):
@@ -119,8 +118,8 @@ class PolicyModule(LightningModule):
         self.total_updates = math.inf
         self.ranks = Ranks()
         self._preparer: Preparer | None = None
-        self._evaluation = Tally()
         self._skipped: set[str] = set()
+        self._evaluator = Evaluator(self, self._skipped)
         self._had_cudnn_attention = False
 
     @property
@@ -173,6 +172,7 @@ class PolicyModule(LightningModule):
         if self._had_cudnn_attention:
             set_cudnn_attention(True)
         self.rewards.close()
+        self._evaluator.close()
         self.sampler.close()
 
     def mark_progress(self, rollouts: Rollouts) -> None:
@@ -183,19 +183,21 @@ class PolicyModule(LightningModule):
     @torch.inference_mode(False)  # weights gathered in that mode could not be trained afterwards
     @torch.no_grad()
     @float32_by_default()
-    def _evaluate(self, batch: Batch, stage: str) -> Rollouts | None:
-        return evaluate(self, prompts_of(self, batch, self._evaluation, stage, self._skipped), self._evaluation, stage)
+    def _evaluate(self, batch: Batch, stage: str) -> dict[str, Any]:
+        return self._evaluator.step(batch, stage)
 
-    def validation_step(self, batch: Batch, batch_idx: int) -> dict[str, Any]:
-        return {"rollouts": self._evaluate(batch, "val")}
+    def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any]:
+        return self._evaluate(batch, "val")
 
-    def test_step(self, batch: Batch, batch_idx: int) -> dict[str, Any]:
-        return {"rollouts": self._evaluate(batch, "test")}
+    def test_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any]:
+        return self._evaluate(batch, "test")
 
-    def predict_step(self, batch: Batch, batch_idx: int) -> list[dict[str, Any]]:
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    @float32_by_default()
+    def predict_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> list[dict[str, Any]]:
         """For each record, its ``id``, ``question``, reference ``answer`` and list of ``completions``."""
-        rollouts = self._evaluate(batch, "predict")
-        return predictions(rollouts) if rollouts else []
+        return self._evaluator.predict(batch)
 
     def on_validation_epoch_start(self) -> None:
         self._rng_before_validation = random_states(self.device)
@@ -209,13 +211,13 @@ class PolicyModule(LightningModule):
         # A resumed run may skip a validation that was due, so training must not depend on the RNG that it uses.
         set_random_states(self._rng_before_validation, self.device)
         self._count_swapped_weights()
-        self._log_evaluation()
+        self._log_evaluation("val")
 
     def on_test_epoch_end(self) -> None:
-        self._log_evaluation()
+        self._log_evaluation("test")
 
-    def _log_evaluation(self) -> None:
-        results, self._evaluation = Tally.merged(self.ranks.gather(self._evaluation)).results(), Tally()
+    def _log_evaluation(self, stage: str) -> None:
+        results = self._evaluator.results(stage)
         self._log(results, on_progress_bar=["val/reward"])
         if self.trainer.sanity_checking:  # Lightning logs nothing then
             for logger in self.loggers:

@@ -10,7 +10,6 @@ from mmrl.objectives import LossTerm, TokenMean
 from mmrl.objectives.likelihood import CrossEntropy
 from mmrl.objectives.loss import Loss
 from mmrl.policy.preparer import Preparer
-from mmrl.records.rollouts import Rollouts
 from mmrl.scaling.lockstep import in_lockstep
 from mmrl.sources import Recorded
 from mmrl.training.collect import Batch
@@ -50,11 +49,11 @@ class SFT(TrainingModule):
     @torch.inference_mode(False)
     @torch.no_grad()
     @float32_by_default()
-    def _evaluate(self, batch: Batch, stage: str) -> Rollouts | None:
-        sampled = super()._evaluate(batch, stage)
-        if sampled and stage != "predict" and any(prompt.responses for prompt in sampled.prompts):
+    def _evaluate(self, batch: Batch, stage: str) -> dict[str, Any]:
+        outputs = super()._evaluate(batch, stage)
+        if (sampled := outputs["rollouts"]) and any(prompt.responses for prompt in sampled.prompts):
             own = self.source.rollouts([prompt for prompt in sampled.prompts if not prompt.remote], self.policy)
             with in_lockstep(self.policy, self.ranks):
-                self._evaluation.mean(f"{stage}/loss", -self.policy.measure(own).logp[own.completion_mask])
+                self._evaluator.tally.mean(f"{stage}/loss", -self.policy.measure(own).logp[own.completion_mask])
             self.policy.forget_features()
-        return sampled
+        return outputs

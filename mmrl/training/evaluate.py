@@ -6,35 +6,112 @@ from typing import Any
 
 from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Rollouts
-from mmrl.training.collect import score
+from mmrl.rewards.extract import final_answer
+from mmrl.rewards.scoring import RewardSet
+from mmrl.training.collect import Batch, prompts_of
 from mmrl.training.loop import Loop
-from mmrl.training.metrics import tally_completions, tally_passes
+from mmrl.training.scores import Outcome, Scores, score_table
+from mmrl.training.sets import EvalSet, SetBatch
 from mmrl.utils.seeds import derive_seed
 from mmrl.utils.tally import Tally
 
 
-def evaluate(loop: Loop, prompts: Sequence[Prompt], tally: Tally, stage: str) -> Rollouts | None:
-    """The completions of all ranks, or None if there are none. Predictions are not scored."""
-    # The same seed each time, so that two evaluations differ by the weights alone.
-    sampling = replace(loop.val_sampling, seed=derive_seed(loop.seed, "eval"))
-    with loop.sampler.serving(loop.policy, loop.ranks), loop.ranks.together():
-        rollouts = loop.sampler(loop.policy, prompts, sampling)
-        loop.ranks.finish_passes()
-        if stage != "predict" and prompts:
-            tally_completions(tally, stage, score(loop, rollouts), loop.rewards)
-            tally_passes(tally, stage, rollouts, loop.rewards)
-    loop.policy.forget_features()
-    return loop.ranks.join(rollouts) or None
+class Evaluator:
+    """Samples and scores held-out records.
+
+    Attributes:
+        tally: This rank's other figures of the evaluation under way.
+        scores: The table of the last evaluation that ended.
+    """
+
+    def __init__(self, loop: Loop, warned: set[str]) -> None:
+        self.loop = loop
+        self.warned = warned
+        self.tally = Tally()
+        self.scores: list[Scores] = []
+        self._outcomes: list[Outcome] = []
+        self._rewards: set[RewardSet] = set()
+
+    def step(self, batch: Batch, stage: str) -> dict[str, Any]:
+        """``rollouts`` has the completions of all ranks. It is None if there are none, or if their media were altered.
+
+        ``scored`` has them in either case, and ``outcomes`` has an entry for each of their records.
+        """
+        loop, of = self.loop, _set_of(batch)
+        rewards = of.rewards or loop.rewards
+        self._rewards.add(rewards)
+        # A bad record is counted where it comes unaltered.
+        prompts = prompts_of(loop, batch, Tally() if of.media else self.tally, stage, self.warned)
+        rollouts = self._sample(prompts, rewards)
+        for name, count in rewards.take_counts().items():
+            for prefix in {stage, f"{stage}/{of.name}".rstrip("/")}:
+                self.tally.total(f"{prefix}/reward/{name}", count)
+        outcomes = _outcomes(rollouts, of, rewards) if rollouts else []
+        self._outcomes += outcomes
+        return {"rollouts": None if of.media else rollouts, "scored": rollouts, "outcomes": outcomes}
+
+    def predict(self, batch: Batch) -> list[dict[str, Any]]:
+        rollouts = self._sample(prompts_of(self.loop, batch, self.tally, "predict", self.warned), None)
+        if not rollouts:
+            return []
+        name, samples = _set_of(batch).name, [prompt.sample for prompt in rollouts.prompts]
+        truncated = rollouts.truncated.tolist()
+        return [
+            {
+                **({"set": name} if name else {}),
+                "id": samples[index].id,
+                "question": samples[index].question,
+                "answer": samples[index].answer,
+                "completions": [rollouts.texts[row] for row in rows],
+                "truncated": [truncated[row] for row in rows],
+            }
+            for index, rows in rollouts.groups().items()
+        ]
+
+    def _sample(self, prompts: Sequence[Prompt], rewards: RewardSet | None) -> Rollouts | None:
+        loop = self.loop
+        # The same seed each time, so that two evaluations differ by the weights alone.
+        sampling = replace(loop.val_sampling, seed=derive_seed(loop.seed, "eval"))
+        with loop.sampler.serving(loop.policy, loop.ranks), loop.ranks.together():
+            rollouts = loop.sampler(loop.policy, prompts, sampling)
+            loop.ranks.finish_passes()
+            if rewards and prompts:
+                loop.mark_progress(rollouts)
+                rewards(rollouts, loop.policy.adapter.tokenizer)
+        loop.policy.forget_features()
+        return loop.ranks.join(rollouts) or None
+
+    def results(self, stage: str) -> dict[str, float]:
+        """Every metric of the evaluation that has just ended. All ranks must call this."""
+        self.scores, tally = score_table(self._outcomes), self.tally
+        self._outcomes, self.tally = [], Tally()
+        results = {f"{row.prefix(stage)}/{name}": value for row in self.scores for name, value in row.metrics.items()}
+        return results | Tally.merged(self.loop.ranks.gather(tally)).results()
+
+    def close(self) -> None:
+        while self._rewards:
+            self._rewards.pop().close()
 
 
-def predictions(rollouts: Rollouts) -> list[dict[str, Any]]:
-    samples = [prompt.sample for prompt in rollouts.prompts]
-    return [
-        {
-            "id": samples[index].id,
-            "question": samples[index].question,
-            "answer": samples[index].answer,
-            "completions": [rollouts.texts[row] for row in rows],
-        }
-        for index, rows in rollouts.groups().items()
-    ]
+def _set_of(batch: Batch) -> EvalSet:
+    return batch.of if isinstance(batch, SetBatch) else EvalSet()
+
+
+def _outcomes(rollouts: Rollouts, of: EvalSet, rewards: RewardSet) -> list[Outcome]:
+    judged, passed = (flags.tolist() for flags in rewards.passed(rollouts))
+    columns = {"reward": rollouts.reward, **{f"reward/{name}": each for name, each in rollouts.rewards.items()}}
+    columns |= {"length": rollouts.lengths, "truncated": rollouts.truncated}
+    values = {name: each.float().tolist() for name, each in columns.items()}
+    outcomes = []
+    for index, rows in rollouts.groups().items():
+        sample = rollouts.prompts[index].sample
+        correct = [passed[row] if judged[row] else None for row in rows]
+        votes = [_vote(rollouts.texts[row]) for row in rows] if len(rows) > 1 else []
+        own = {name: [each[row] for row in rows] for name, each in values.items()}
+        record = f"{sample.where} {sample.id}"
+        outcomes.append(Outcome(of.name, of.media, record, of.categories(sample), correct, votes, own))
+    return outcomes
+
+
+def _vote(text: str) -> str | None:
+    return " ".join(final_answer(text).casefold().split()).rstrip(".") or None

@@ -1,7 +1,5 @@
 """What is logged about completions."""
 
-import math
-
 from mmrl.advantages import tied
 from mmrl.records.rollouts import Rollouts
 from mmrl.rewards.scoring import RewardSet
@@ -25,18 +23,3 @@ def tally_ties(tally: Tally, rollouts: Rollouts) -> None:
     """Add the share of groups whose rewards are all equal."""
     firsts = [rows[0] for rows in rollouts.groups().values()]
     tally.mean("train/tied_groups", tied(rollouts.reward, rollouts.group)[firsts])
-
-
-def pass_at_k(total: int, correct: int, k: int) -> float:
-    """The unbiased estimate of the chance that at least one of k completions is correct."""
-    return 1 - math.comb(total - correct, k) / math.comb(total, k)
-
-
-def tally_passes(tally: Tally, stage: str, rollouts: Rollouts, rewards: RewardSet) -> None:
-    """Add pass@k for each power of two below the group size, and for the group size."""
-    size = rollouts.sampling.group_size
-    judged, correct = (flags.tolist() for flags in rewards.passed(rollouts))
-    for rows in rollouts.groups().values():
-        if any(judged[row] for row in rows):
-            for k in sorted({size, *(2**power for power in range(size.bit_length()))}):
-                tally.mean(f"{stage}/pass@{k}", pass_at_k(len(rows), sum(correct[row] for row in rows), k))

@@ -5,7 +5,7 @@ import torch
 from mmrl.datamodules import ImageDataModule
 
 from mmrl import GRPO, PEPO
-from mmrl.training.metrics import pass_at_k
+from mmrl.training.scores import pass_at_k
 from mmrl.utils.errors import ConfigError
 from tests.helpers import fit, flat, make_module, make_trainer, mixed_samples
 
