@@ -17,10 +17,10 @@ class Completion:
     """One completion, as a reward sees it.
 
     Attributes:
-        text: The decoded completion, without special tokens.
+        text: ``prefill``, then the decoded completion. Of special tokens it has only tags, such as ``<think>``.
         sample: The record that its prompt came from.
         ids: The sampled token ids.
-        prompt: The prompt, after the chat template.
+        prompt: The prompt, after the chat template, up to where ``text`` starts.
         truncated: Whether it reached the length limit without an EOS token.
         max_new_tokens: That limit.
         group: The same for all completions of one prompt in this batch.
@@ -29,6 +29,7 @@ class Completion:
         original_size: The width and height of the prompt's first image or video, upright.
         resized_size: Its width and height as the model saw it. None if it was split into tiles, or is not known.
         thumbnails: A small JPEG of each image, and of a few frames of each video.
+        prefill: The start of ``text`` that was not sampled: the ``<think>`` that the chat template opened, if it did.
     """
 
     text: str
@@ -43,6 +44,7 @@ class Completion:
     original_size: tuple[int, int] | None = None
     resized_size: tuple[int, int] | None = None
     thumbnails: list[bytes] = field(default_factory=list, repr=False)
+    prefill: str = ""
 
     def _without_media(self) -> "Completion":
         return replace(self, sample=replace(self.sample, images=[], videos=[]), thumbnails=[])

@@ -12,10 +12,10 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 import mmrl.rewards
-from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Rollouts
 from mmrl.rewards.base import Completion, Reward
 from mmrl.rewards.function import FunctionReward
+from mmrl.rewards.runtime.completions import completions_of, restore_tags
 from mmrl.rewards.runtime.runner import Runner, TimedRunner
 from mmrl.rewards.runtime.span_scores import locate, token_scores
 from mmrl.rewards.score import Score
@@ -57,6 +57,8 @@ class RewardSet:
 
     def __call__(self, rollouts: Rollouts, tokenizer: Any = None) -> None:
         """Fill in ``rewards``, ``reward``, ``token_rewards``, ``accuracy`` and ``correct``. Spans need a tokenizer."""
+        if tokenizer is not None:
+            restore_tags(rollouts, tokenizer)
         completions = completions_of(rollouts)
         for name, runner in self._runners.items():
             scores = runner.scores(completions) if completions else []
@@ -109,32 +111,6 @@ class RewardSet:
     def close(self) -> None:
         for runner in self._runners.values():
             runner.close()
-
-
-def completions_of(rollouts: Rollouts) -> list[Completion]:
-    """The completions as rewards see them."""
-    run = {
-        "max_new_tokens": rollouts.sampling.max_new_tokens,
-        "step": rollouts.step,
-        "progress": rollouts.progress,
-    }
-    shared = [_prompt_fields(prompt) | run for prompt in rollouts.prompts]
-    columns = (rollouts.group, rollouts.completion_ids, rollouts.lengths, rollouts.truncated)
-    return [
-        Completion(text, ids=ids[:length], truncated=truncated, group=group, **shared[group])
-        for text, group, ids, length, truncated in zip(rollouts.texts, *(c.tolist() for c in columns), strict=True)
-    ]
-
-
-def _prompt_fields(prompt: Prompt) -> dict[str, Any]:
-    fields: dict[str, Any] = {"sample": prompt.sample, "prompt": prompt.text}
-    if previews := prompt.previews:
-        fields |= {"original_size": previews[0].size, "thumbnails": [jpeg for p in previews for jpeg in p.jpegs]}
-    if prompt.media:
-        frames, _, height, width = prompt.media[0].pixels.shape
-        if frames == 1 or prompt.media[0].times:
-            fields["resized_size"] = (width, height)
-    return fields
 
 
 def _as_reward(entry: Reward | str | Callable[..., Any]) -> Reward:
