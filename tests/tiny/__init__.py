@@ -13,7 +13,7 @@ from .qwen import QWEN_IDS, QWEN_TEMPLATE, QWEN_TOKENS
 __all__ = ["QWEN_IDS", "QWEN_TEMPLATE", "QWEN_TOKENS", "byte_tokenizer", "save_tiny_model"]
 
 FAMILIES = ["qwen2_5_vl", "qwen3_vl", "smolvlm"]  # most tests run on these alone
-OTHER_MODELS = ["llava", "qwen2_vl"]
+OTHER_MODELS = ["llava"]  # without an adapter
 PACKED_FAMILIES = [*FAMILIES, "qwen3_vl_moe", "qwen2_vl", "internvl", "llava_onevision", "glm4v"]
 PADDED_FAMILIES = ["qwen3_5", "qwen3_5_moe", "gemma3"]
 ALL_FAMILIES = PACKED_FAMILIES + PADDED_FAMILIES

@@ -5,6 +5,12 @@ import transformers as tf
 from .common import TEXT_TEMPLATE, VISION, byte_tokenizer, template, text_config
 
 _BOS = {"bos_token": "<bos>", "add_bos_token": True}  # the template writes one too, and a prompt must not get both
+# Like LLaVA-OneVision's, it writes a turn's images, then its videos, then its text.
+_MEDIA_FIRST = template("<image>", "<video>").replace(
+    "message.content",
+    "(message.content | rejectattr('type', 'eq', 'text') | sort(attribute='type')) "
+    "+ (message.content | selectattr('type', 'eq', 'text') | list)",
+)
 
 
 def smolvlm():
@@ -57,7 +63,7 @@ def llava_onevision():
         tokenizer=tokenizer,
         video_processor=tf.LlavaOnevisionVideoProcessor(size=size, **colours),
         num_image_tokens=9,
-        chat_template=template("<image>", "<video>"),
+        chat_template=_MEDIA_FIRST,
         **features,
     )
     return processor, tf.LlavaOnevisionConfig(

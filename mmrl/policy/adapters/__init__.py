@@ -2,6 +2,9 @@
 
 from mmrl.policy.adapters.base import Adapter
 from mmrl.policy.adapters.family import FamilyAdapter
+from mmrl.policy.adapters.glm4v import GLM4VAdapter
+from mmrl.policy.adapters.grid import GridAdapter
+from mmrl.policy.adapters.internvl import InternVLAdapter
 from mmrl.policy.adapters.qwen import Qwen3Adapter, Qwen25Adapter
 from mmrl.policy.adapters.smolvlm import SmolVLMAdapter
 
@@ -10,6 +13,10 @@ __all__ = ["ADAPTERS", "Adapter", "FamilyAdapter"]
 ADAPTERS: dict[str, type[Adapter]] = {
     "qwen2_5_vl": Qwen25Adapter,
     "qwen3_vl": Qwen3Adapter,
+    "qwen3_vl_moe": Qwen3Adapter,
+    "qwen2_vl": GridAdapter,
+    "glm4v": GLM4VAdapter,
+    "internvl": InternVLAdapter,
     "smolvlm": SmolVLMAdapter,
     "idefics3": SmolVLMAdapter,  # the first SmolVLM
 }

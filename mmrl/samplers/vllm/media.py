@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mmrl.policy.adapters import FamilyAdapter, Qwen3Adapter, Qwen25Adapter, SmolVLMAdapter
+from mmrl.policy.adapters import FamilyAdapter, Qwen25Adapter, SmolVLMAdapter
 from mmrl.records.prompt import Medium, Prompt
 
 
@@ -75,7 +75,7 @@ def media_items(adapter: FamilyAdapter, prompt: Prompt, dtype: torch.dtype) -> l
 
 def _parts(adapter: FamilyAdapter, medium: Medium) -> list[Medium]:
     """A medium cut at the text within it. The vision encoder reads each tile or unit alone, like an image."""
-    if isinstance(adapter, Qwen25Adapter) and not isinstance(adapter, Qwen3Adapter):
+    if isinstance(adapter, Qwen25Adapter):
         return [medium]
     size = adapter.frames_per_unit
     return [
