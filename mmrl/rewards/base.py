@@ -96,6 +96,10 @@ class Reward:
         """Whether it must be called with a whole batch."""
         return type(self).__call__ is not Reward.__call__ or is_async(self.score)
 
+    def _always_applies(self) -> bool:
+        """Whether None from it means that it failed, so that the completion's worth is not known."""
+        return False
+
     def _reads_media(self) -> bool:
         """Whether the media are worth copying to its subprocess."""
         return True

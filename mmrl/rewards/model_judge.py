@@ -35,7 +35,7 @@ _VERDICTS = [re.compile(rf"score[\s*\"]{{0,8}}[:=][\s*\"]{{0,8}}{_NUMBER}", re.I
 class ModelJudge(Reward):
     """Asks a model to score each completion, and reads the last ``Score: N`` of its reply, or a bare number.
 
-    A completion that gets no verdict has no score from this reward, and is counted in ``failures``. The run stops if
+    A completion that gets no verdict is neither trained on nor scored, and is counted in ``failures``. The run stops if
     the endpoint rejects the url, model or key, has no quota left, or has never given a verdict.
 
     Args:
@@ -150,6 +150,9 @@ class ModelJudge(Reward):
             f"it, and are counted in reward/{self.name}/failures."
         )
         return None
+
+    def _always_applies(self) -> bool:
+        return type(self).__call__ is ModelJudge.__call__
 
     def take_counts(self) -> dict[str, float]:
         return self._failures.take_counts()

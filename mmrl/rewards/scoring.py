@@ -65,7 +65,11 @@ class RewardSet:
             self._keep_numbers(name, scores, rollouts)
             self._keep_tokens(name, scores, completions, rollouts, tokenizer)
         weighted = torch.stack([reward.weight * rollouts.rewards[name] for name, reward in self.rewards.items()])
-        rollouts.reward = weighted.nansum(dim=0).masked_fill(weighted.isnan().all(dim=0), torch.nan)
+        unknown = weighted.isnan().all(dim=0)
+        for name, reward in self.rewards.items():
+            if reward.weight and reward._always_applies():  # the rest of the sum would rank it as a wrong answer
+                unknown |= rollouts.rewards[name].isnan()
+        rollouts.reward = weighted.nansum(dim=0).masked_fill(unknown, torch.nan)
         verdict = self.verdict(rollouts)
         rollouts.accuracy, rollouts.correct = rollouts.reward.where(verdict.isnan(), verdict), verdict >= 1
 
@@ -100,6 +104,8 @@ class RewardSet:
         for name in self.judges:
             for key in (f"{name}/accuracy", f"{name}/acc", name):
                 verdict = verdict.where(~verdict.isnan(), rollouts.rewards.get(key, verdict))
+            if self.rewards[name]._always_applies():  # where it failed, no later reward speaks for it
+                break
         return verdict
 
     def take_counts(self) -> dict[str, float]:

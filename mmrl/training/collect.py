@@ -17,6 +17,7 @@ from mmrl.records.sample import Sample
 from mmrl.sources import Draw
 from mmrl.training.loop import Loop, TrainingLoop
 from mmrl.training.metrics import tally_completions, tally_ties
+from mmrl.training.unrewarded import RewardWatch
 from mmrl.utils.errors import ConfigError, RecordError, require
 from mmrl.utils.seeds import derive_seed
 from mmrl.utils.tally import Tally
@@ -65,6 +66,7 @@ class Collector:
         self.loop = loop
         self.signals = signals
         self._empty_batches = 0
+        self._watch = RewardWatch(loop)
 
     def count(self, prompts: Sequence[Prompt]) -> int:
         """The prompts of all ranks."""
@@ -85,6 +87,7 @@ class Collector:
                     serving.enter_context(loop.sampler.serving(loop.policy, loop.ranks))
                 serving.enter_context(loop.ranks.together())
             yield Draw(sampling, self._sample, loop.policy)
+        self._watch.check()
 
     def _sample(self, prompts: Sequence[Prompt], sampling: Sampling) -> Rollouts:
         rollouts = self.loop.sampler(self.loop.policy, prompts, sampling, self.signals)
@@ -114,7 +117,7 @@ class Collector:
             return score(loop, loop.sampler(loop.policy, prompts, replace(sampling, group_size=group_size)))
 
         with loop.tally.timing("reward", loop.device):
-            score(loop, own)
+            self._watch.see(score(loop, own))
             for bonus in loop.bonuses:
                 name = bonus.name + "_bonus" * (bonus.name in loop.rewards.rewards)
                 own.rewards[name] = bonus(own, sample_again)

@@ -25,6 +25,12 @@ _MAX_RETRIES = 256
 _PARTS = 16
 # How many times slower than of late a reward may be on a batch, on top of its timeout.
 _SLACK = 3
+# A reward that has lost this many completions, and scored none, is broken and not unlucky.
+_MAX_LOST = 8
+
+
+class _NeverWorks(RewardError):
+    """Every call so far has timed out or crashed."""
 
 
 class Runner:
@@ -41,23 +47,24 @@ class Runner:
             results = reward(completions)
         except (InternalError, RewardError):
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(_NOT_USER_CODE)]
             place = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+            did = f"called sys.exit({error.code!r})" if isinstance(error, SystemExit) else f"raised {brief(error)}"
             raise RewardError(
-                f"The reward {reward.name!r} raised {brief(error)}{place}, on {self._culprit(completions, error)}. "
+                f"The reward {reward.name!r} {did}{place}, on {self._culprit(completions, error)}. "
                 "Fix the reward, or have it return None where it does not apply."
             ) from error
         results = as_list(results, reward.name, completions)
         return [as_score(result, reward, completion) for result, completion in zip(results, completions, strict=True)]
 
-    def _culprit(self, completions: Sequence[Completion], error: Exception) -> str:
+    def _culprit(self, completions: Sequence[Completion], error: BaseException) -> str:
         if len(completions) == 1:
             return describe(completions[0])
         for completion in completions[:_MAX_RETRIES]:
             try:
                 self.reward([completion])
-            except Exception as again:
+            except (Exception, SystemExit) as again:
                 if brief(again) == brief(error):
                     return describe(completion)
         return f"the batch that starts at {completions[0].sample.where}"
@@ -91,7 +98,8 @@ class TimedRunner:
             ) from error
         self._counts: Counter[str] = Counter(timeouts=0)
         self._recent: deque[tuple[float, int]] = deque(maxlen=_PARTS)
-        self._warned = False
+        self._warned = self._has_worked = False
+        self._lost = 0
 
     def scores(self, completions: Sequence[Completion]) -> list[Score]:
         """A checked score for each completion."""
@@ -113,10 +121,12 @@ class TimedRunner:
         timeout = self.reward._timeout + _SLACK * pace * (len(completions) - 1)
         try:
             scores, counts = self._worker.call("scores_and_counts", completions, timeout=timeout)
-        except CallAborted:
+        except CallAborted as aborted:
             if len(completions) == 1:
                 self._warn(completions[0])
+                self._stop_if_broken(completions[0], aborted.exit_status)
             return None
+        self._has_worked = True
         self._counts.update(counts)
         self._recent.append((self._worker.last_seconds, len(completions)))
         return scores
@@ -145,9 +155,20 @@ class TimedRunner:
             try:
                 if self._try([completions[row] for row in part]) is None:
                     timed_out += list(part) if len(part) == 1 else self._search(completions, part)
+            except _NeverWorks:
+                raise
             except RewardError:  # it may only need a whole batch; a real error is raised again on that
                 continue
         return timed_out
+
+    def _stop_if_broken(self, completion: Completion, exit_status: int | None) -> None:
+        self._lost += 1
+        if self._lost >= _MAX_LOST and not self._has_worked:
+            did = "timed out" if exit_status is None else f"ended its process with status {exit_status}"
+            raise _NeverWorks(
+                f"The reward {self.reward.name!r} has scored none of its first {self._lost} completions: it {did} on "
+                f"{describe(completion)}. Fix the reward, or if it is only slow, raise its timeout."
+            )
 
     def _warn(self, completion: Completion) -> None:
         if not self._warned:

@@ -16,6 +16,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from mmrl.rewards import Completion, ModelJudge
+from mmrl.rewards.scoring import RewardSet
 from mmrl.utils.errors import ConfigError, RewardError
 from tests.mmrl.rewards.helpers import record, rollouts_of, run
 
@@ -120,6 +121,15 @@ def test_persistent_errors_are_counted_and_score_nothing(server):
         )
     assert rollouts.reward.tolist() == pytest.approx([1] + [math.nan] * 5, nan_ok=True)
     assert (counts, len(warned), len(server.seen)) == ({"model_judge/failures": 5}, 1, 8)
+
+
+@pytest.mark.filterwarnings("ignore:.*no verdict")
+def test_a_failure_is_not_taken_for_a_wrong_answer_beside_other_rewards(server):
+    rewards = RewardSet([ModelJudge(server.url, "m"), lambda completion: 0.25])
+    rewards(rollouts := rollouts_of(["1", "0", "http400"]))
+    assert rollouts.reward.tolist() == pytest.approx([1.25, 0.25, math.nan], nan_ok=True)
+    assert rollouts.accuracy.tolist() == pytest.approx([1, 0, math.nan], nan_ok=True)
+    assert [flags.tolist() for flags in rewards.passed(rollouts)] == [[True, True, False], [True, False, False]]
 
 
 def test_every_form_of_retry_after_is_honoured(server):

@@ -115,6 +115,23 @@ def test_a_class_or_a_closure_gets_a_process_when_it_has_a_timeout():
     assert (rollouts.reward.tolist(), counts) == ([83, 22], {"power/timeouts": 1, "closure/timeouts": 0})
 
 
+@pytest.mark.parametrize(("prefix", "timeout"), [("", 0), ("async ", 0), ("", 30)])
+def test_a_reward_that_exits_is_an_error(prefix, timeout, tmp_path):
+    (tmp_path / "quits.py").write_text(
+        f"import sys\n{prefix}def score(completion): return completion.text or sys.exit(0)"
+    )
+    with pytest.raises(RewardError, match=r"'score' called sys.exit\(0\) at .*quits.py:2, on the completion ''"):
+        run(FunctionReward(f"{tmp_path}/quits.py:score", timeout=timeout), rollouts_of(["", ""]))
+
+
+@pytest.mark.filterwarnings("ignore:The reward")
+@pytest.mark.parametrize("signature", ["single", "batch"])
+def test_a_reward_that_always_crashes_stops_the_run(careless, signature, monkeypatch):
+    monkeypatch.setattr("mmrl.rewards.runtime.runner._MAX_LOST", 2)
+    with pytest.raises(RewardError, match="scored none of its first 2 completions: it ended its process with status 1"):
+        run(careless(signature), rollouts_of(["crash"] * 3))
+
+
 def test_a_reward_that_cannot_move_or_start_is_rejected(tmp_path):
     lock = threading.Lock()
     with pytest.raises(ConfigError, match=r"cannot be pickled.*Set its timeout to 0"):
