@@ -103,6 +103,7 @@ class ClipReader:
         return vision_process().smart_nframes(_qwen_names(self._settings), total_frames=2**30, video_fps=1)
 
     def __call__(self, source: Any) -> Clip:
+        as_inference = self.qwen_vl_utils and has_qwen_start(source)
         source, own = split_video(source)
         if is_url(source):
             reject_url(source)
@@ -112,10 +113,18 @@ class ClipReader:
         is_path = isinstance(source, os.PathLike) or (isinstance(source, str) and not source.startswith("data:"))
         try:
             read = self._read_for_qwen if self.qwen_vl_utils else self._read
-            return read(_resolved(Path(source).expanduser() if is_path else source), settings, own)
+            clip = read(_resolved(Path(source).expanduser() if is_path else source), settings, own)
         except Unusable as error:
             name = f"the video {os.fspath(source)[:200]!r}" if is_path else "the video"
             raise RecordError(f"{name} {error}") from None
+        if as_inference and clip.times[0] > 0:
+            warn_once(
+                "With qwen_vl_utils, a video's 'video_start' gives the tokens of qwen-vl-utils, in which Qwen2.5-VL "
+                "counts time from the cut. If the references are times in the whole video, write 'start' in its place."
+            )
+        elif (settings | own).get("start") and clip.times[0] > 0 and not isinstance(source, Clip):
+            return replace(clip, is_cut=True)
+        return clip
 
     def _read(self, source: Any, settings: dict[str, Any], own: dict[str, Any]) -> Clip:
         """Frames that are spread evenly in time."""
@@ -207,6 +216,11 @@ def split_video(source: Any) -> tuple[Any, dict[str, Any]]:
     except ConfigError as error:
         raise RecordError(f"a video's {error} Correct the record.") from None
     return inner, {name: int(value) if name in _COUNTS else value for name, value in settings.items()}
+
+
+def has_qwen_start(source: Any) -> bool:
+    """Whether a video is cut with qwen-vl-utils' own key, which asks for exactly what that package gives."""
+    return isinstance(source, Mapping) and bool(source.get("video_start") or has_qwen_start(source.get("video")))
 
 
 def warn_unused(owner: str, keys: Iterable[str]) -> None:

@@ -14,7 +14,7 @@ from mmrl.utils.errors import RecordError
 from mmrl.utils.files import path_type
 
 from .download import is_url, reject_url
-from .load_video import split_video
+from .load_video import has_qwen_start, split_video
 
 # How a JPEG, a PNG, a GIF and a WebP start in base64.
 _BASE64 = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR)[A-Za-z0-9+/=\r\n]{40,}")
@@ -37,11 +37,14 @@ class MediaResolver:
 
     def video(self, source: Any, record_settings: dict[str, Any]) -> Any:
         """A source for ``load_video``. A video's own settings win over its record's."""
+        is_qwens = has_qwen_start(source)
         source, settings = split_video(source)
         source = [self.image(frame) for frame in source] if isinstance(source, list) else self._find(source, "video")
         if not (isinstance(source, list) or (isinstance(source, str) and os.path.isdir(source))):
             record_settings = {**record_settings, "frame_rate": None}  # a file has times of its own
         source, settings = split_video({"video": source, **record_settings, **settings})
+        if is_qwens:
+            settings["video_start"] = settings.pop("start")
         return {"video": source, **settings} if settings else source
 
     def _find(self, source: Any, kind: str) -> Any:

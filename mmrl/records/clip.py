@@ -18,6 +18,7 @@ class Clip:
             None leaves that to the model's processor.
         options: Further keys for qwen-vl-utils' resizing. A list of frames, and no file, has ``sample_fps``.
         metadata: The ``VideoMetadata`` fields that qwen-vl-utils gives the processor. None derives them from ``times``.
+        is_cut: Whether the file's start was left out, so that a model which counts from the first frame must be told.
     """
 
     frames: UInt8[np.ndarray, "frame height width 3"]
@@ -25,6 +26,13 @@ class Clip:
     max_pixels: int | None = None
     options: dict[str, Any] = field(default_factory=dict)
     metadata: dict[str, Any] | None = None
+    is_cut: bool = False
+
+    @property
+    def time_note(self) -> str:
+        """What to write ahead of the frames for a model that is not given each frame's time as text."""
+        span = f"from {self.times[0]:.1f} to {self.times[-1]:.1f} seconds"
+        return f"This clip shows the video {span}.\n" if self.is_cut else ""
 
     @property
     def part_options(self) -> dict[str, Any]:

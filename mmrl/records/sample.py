@@ -25,7 +25,7 @@ class Sample:
 
     Attributes:
         messages: The chat. Each ``content`` is a list of parts: ``{"type": "text", "text": ...}``,
-            ``{"type": "image"}`` or ``{"type": "video"}``.
+            ``{"type": "image"}`` or ``{"type": "video"}``. If the last is the assistant's, the model goes on from it.
         images: One source for each image part, in order: a path, bytes or a PIL image.
         videos: One source for each video part, in order.
         answer: The reference answer. It never reaches the model.
@@ -36,6 +36,7 @@ class Sample:
         image_options: qwen-vl-utils' keys, such as ``max_pixels``, by the index of the image that has them.
         options: For a multiple-choice question, each option's text by its letter, as the prompt shows them.
         responses: The replies that the record holds, for supervised and preference training.
+        answers: Where the reference is a list, each of its items as text. ``answer`` holds the whole list.
     """
 
     messages: list[Message]
@@ -49,6 +50,7 @@ class Sample:
     image_options: dict[int, dict[str, Any]] = field(default_factory=dict)
     options: dict[str, str] = field(default_factory=dict)
     responses: list[Response] = field(default_factory=list)
+    answers: list[str] = field(default_factory=list)
 
     @property
     def where(self) -> str:
@@ -57,5 +59,6 @@ class Sample:
 
     @property
     def question(self) -> str:
-        """The text of the last message."""
-        return "".join(part["text"] for part in self.messages[-1]["content"] if part["type"] == "text").strip()
+        """The text of the last message, apart from a reply that is begun."""
+        asked = next((each for each in reversed(self.messages) if each["role"] != "assistant"), self.messages[-1])
+        return "".join(part["text"] for part in asked["content"] if part["type"] == "text").strip()
