@@ -9,6 +9,7 @@ from mmrl.objectives.divergence import DivergenceWeighted
 from mmrl.objectives.gspo import DHPO, GSPO, SpanRatio
 from mmrl.objectives.kpo import KPO
 from mmrl.objectives.perception import PerceptionLoss, SampledNLL
+from mmrl.objectives.router import RouterLoss
 from mmrl.objectives.sapo import SearchSAPO, SoftSAPO
 from mmrl.objectives.sent import SENTLoss
 from mmrl.objectives.surrogate import ClippedObjective, DrGRPO, Objective
@@ -40,6 +41,7 @@ __all__ = [
     "Objective",
     "PerceptionLoss",
     "ReferenceKL",
+    "RouterLoss",
     "SAOLoss",
     "SENTLoss",
     "SampledNLL",

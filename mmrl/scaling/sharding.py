@@ -48,6 +48,9 @@ class Sharding:
         for module in policy.model.get_decoder().modules():  # type: ignore[union-attr,operator]
             if isinstance(module, GradientCheckpointingLayer):
                 fully_shard(module, reshard_after_forward=True, **options)
+                # Experts that are modules of their own get no gradient on a rank that sends them no token.
+                if hasattr(module, "set_reduce_scatter_unused_params"):  # older torch lacks it
+                    module.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
         fully_shard(policy, reshard_after_forward=False, **options)
         policy.to_empty(device="cpu" if self.cpu_offload else self.device)
         with torch.no_grad():

@@ -1,5 +1,6 @@
 """The gradient of one update, the same however its completions are spread over ranks and micro-batches."""
 
+from contextlib import AbstractContextManager
 from dataclasses import replace
 
 import torch
@@ -8,11 +9,13 @@ from torch import Tensor
 
 from mmrl.objectives.loss import Loss
 from mmrl.policy.policy import ENTROPY, PASS_SIGNALS
+from mmrl.policy.routing import replaying
 from mmrl.records.rollouts import Rollouts
 from mmrl.records.sample import Sample
 from mmrl.scaling.gradients import accumulating
 from mmrl.signals import Models
 from mmrl.signals.builtin import resolve_live
+from mmrl.training.experts import ExpertUpdate
 from mmrl.training.loop import TrainingLoop
 from mmrl.training.shares import own_share
 from mmrl.utils.tally import Tally
@@ -31,16 +34,23 @@ class Gradient:
 
         Returns the rows that this rank ran. On a first update, it fills in their ``old_logp``.
         """
+        with replaying(self.loop.policy):
+            return self._accumulate(update)
+
+    def _accumulate(self, update: Rollouts) -> list[int]:
         loop, ranks = self.loop, self.loop.ranks
         weights, wanted = self.loss.aggregation(update), self.loss.active(update)
         wanted[0] |= ~wanted.any()  # even if no completion adds to the gradient, one still shows the gap to the sampler
         share, batches = own_share(update, wanted, loop.policy, ranks)
+        experts = ExpertUpdate(loop.policy, ranks, self.loss)
+        experts.count_ahead(share, batches)
         totals: dict[str, Float[Tensor, ""]] = {}
         for number, rows in enumerate(batches):
             micro = share.select(rows) if rows else self._filler(update)
             with accumulating(loop.trainer.strategy, loop.policy, last=number == len(batches) - 1):
-                logp = self._score(micro)
+                logp = self._score(micro, experts.counting(filler=not rows))
                 losses = self.loss(logp, micro, weights[rows] if rows else torch.zeros_like(logp))
+                experts.add_loss(losses)
                 loop.manual_backward(losses["loss"] * ranks.count)  # ranks average their gradients
             if rows:
                 update.old_logp[rows] = micro.old_logp
@@ -50,13 +60,15 @@ class Gradient:
             parts.total(name, value.item())
         for name, total in Tally.merged(ranks.gather(parts)).results().items():
             update.log(name, total)
+        experts.log(update)
         return [row for rows in batches for row in rows]
 
-    def _score(self, micro: Rollouts) -> Float[Tensor, "batch token"]:
+    def _score(self, micro: Rollouts, counting: AbstractContextManager[None]) -> Float[Tensor, "batch token"]:
         """The current log-probs. The micro-batch gets the live signals."""
         policy, mask = self.loop.policy, micro.completion_mask
         unlogged = [ENTROPY] if micro.first_update and ENTROPY not in micro.signals else []
-        scores = policy.score(micro, [name for name in PASS_SIGNALS if name in (*self.live, *unlogged)])
+        with counting:
+            scores = policy.score(micro, [name for name in PASS_SIGNALS if name in (*self.live, *unlogged)])
         for name, signal in self.live.items():
             in_pass = name in PASS_SIGNALS
             micro.signals[name] = scores.signals[name] if in_pass else signal.with_gradient(micro, Models(policy))

@@ -6,6 +6,7 @@ from contextlib import contextmanager, nullcontext
 import torch
 
 from mmrl.policy.policy import Policy
+from mmrl.policy.routing import replaying
 from mmrl.records.rollouts import Rollouts
 from mmrl.scaling.lockstep import in_lockstep
 from mmrl.signals import Models, Signal
@@ -70,5 +71,6 @@ class Measurer:
         policy = self.loop.policy
         model = self.references[0] if reference and self.references else policy
         adapters = model.without_adapters() if reference and model is policy else nullcontext()
-        with in_lockstep(model, self.loop.ranks), adapters:
+        routing = nullcontext() if reference else replaying(policy)  # the reference chooses its own experts
+        with in_lockstep(model, self.loop.ranks), adapters, routing:
             yield model

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from mmrl.policy.routing import replaying
 from mmrl.records.rollouts import Rollouts
 from mmrl.scaling.gradients import clip_by_global_norm
 from mmrl.scaling.lockstep import in_lockstep
@@ -60,7 +61,7 @@ class Updater:
         may_gain_credit = bool(loop.credit or having("on_after_credit", loop.trainer.callbacks))
         learning = (loop.loss.objective.active(rollouts).any(dim=1) | may_gain_credit).cpu()
         wanted = learning & torch.tensor([row in later for row in range(len(rollouts))])
-        with in_lockstep(loop.policy, loop.ranks):
+        with in_lockstep(loop.policy, loop.ranks), replaying(loop.policy):
             return measure_share(rollouts.old_logp, rollouts, wanted, loop.policy, loop.ranks)
 
     def credit(self, update: Rollouts) -> None:
