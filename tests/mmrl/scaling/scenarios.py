@@ -137,7 +137,7 @@ VARIANTS = {
         "callbacks": lambda: [GatheredLayers()],
         "options": {"length_bonus": 0, "sampler": NativeSampler(gather_weights=False)},
     },
-    "plain path": {"kind": "qwen2_vl", "options": {"kl_coef": 0.1}},
+    "plain path": {"kind": "qwen2_vl", "options": {"kl_coef": 0.1, "share_prefix": False}},
     # DelTA pools over ranks, of which the first starts with no record.
     "hidden states and attention": {
         "broken": (0, 1),
