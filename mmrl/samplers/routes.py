@@ -8,11 +8,21 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from mmrl.policy.routers import Router, find_routers, reading
-from mmrl.policy.routing import Span, observed_by
+from mmrl.policy.routers import Router, find_routers, has_experts, reading
+from mmrl.policy.routing import Span
 from mmrl.records.prompt import Prompt
+from mmrl.records.rollouts import Sampling
 from mmrl.records.routes import Choices, Routes
 from mmrl.utils.errors import MMRLError, require
+
+
+def check_replay(config: Any) -> None:
+    """Refuse a dense model, before its weights are loaded."""
+    require(
+        has_experts(config),
+        f"replay_routing is for mixtures of experts, and this {config.model_type} model has none. "
+        "Set --model.sampler.replay_routing false.",
+    )
 
 
 def routers_to_replay(model: Any) -> list[Router]:
@@ -20,36 +30,27 @@ def routers_to_replay(model: Any) -> list[Router]:
     routers = find_routers(model)
     require(
         bool(routers),
-        f"replay_routing is for mixtures of experts, and {type(model).__name__} reports no router. "
+        f"{type(model).__name__} reports no router to transformers, so its routing cannot be replayed. "
         "Set --model.sampler.replay_routing false.",
     )
     return routers
 
 
 class RouteRecorder:
-    """For one batch of native decoding. A step adds no host sync, and writes in place.
+    """For one batch of native decoding, as the ``Observer`` of its prefill. A step writes in place, with no sync."""
 
-    Args:
-        model: The policy's.
-        completions: How many the batch has.
-        max_new_tokens: Their most tokens.
-    """
-
-    def __init__(self, model: Any, completions: int, max_new_tokens: int) -> None:
+    def __init__(self, model: Any, prompts: Sequence[Prompt], sampling: Sampling) -> None:
         self.routers = routers_to_replay(model)
-        self.size = (completions, max_new_tokens)
-        self.prompts: dict[int, Choices] = {}
+        self.prompts = prompts
+        self.size = (len(prompts) * sampling.group_size, sampling.max_new_tokens)
+        self.prefilled: dict[int, Choices] = {}
         self.steps = torch.empty(0)
-
-    def prefilling(self) -> Any:
-        """Around the making of the decoder."""
-        return observed_by(self)
 
     @contextmanager
     def over(self, spans: list[Span]) -> Iterator[None]:
         with self._choices(max(span.rows.stop for span in spans)) as seen:
             yield
-        self.prompts |= {id(span.prompt): seen[0][span.rows] for span in spans if span.completion is None}
+        self.prefilled |= {id(span.prompt): seen[0][span.rows] for span in spans if span.completion is None}
         if not len(self.steps):
             self.steps = seen[0].new_zeros(*self.size, *seen[0].shape[1:])
 
@@ -60,14 +61,14 @@ class RouteRecorder:
             yield
         self.steps[completions, position] = seen[0]
 
-    def store(self, prompts: Sequence[Prompt], ids: Tensor, mask: Tensor) -> None:
+    def store(self, ids: Tensor, mask: Tensor) -> None:
         """Give each prompt its routes. Its completions are consecutive rows."""
-        lengths, size = mask.sum(dim=1).tolist(), len(ids) // len(prompts)
+        lengths, size = mask.sum(dim=1).tolist(), len(ids) // len(self.prompts)
         steps, tokens = self.steps[:, : max(lengths)].cpu(), ids.tolist()
-        for number, prompt in enumerate(prompts):
+        for number, prompt in enumerate(self.prompts):
             rows = range(number * size, (number + 1) * size)
             found = {tuple(tokens[row][: lengths[row]]): steps[row, : lengths[row] - 1].clone() for row in rows}
-            _keep(prompt, Routes(self.prompts[id(prompt)].to("cpu", copy=True), found))
+            _keep(prompt, Routes(self.prefilled[id(prompt)].to("cpu", copy=True), found))
 
     @contextmanager
     def _choices(self, tokens: int) -> Iterator[list[Choices]]:
@@ -84,8 +85,9 @@ class RouteRecorder:
         result.append(torch.stack(seen, dim=1).to(_dtype(self.routers)))
 
 
-def store_reported(routers: list[Router], prompt: Prompt, completions: Sequence[list[int]], reported: Any) -> None:
+def store_reported(model: Any, prompt: Prompt, completions: Sequence[list[int]], reported: Any) -> None:
     """Give a prompt the routes that vLLM reported: an array for each completion, with the prompt and every layer."""
+    routers = routers_to_replay(model)
     layers, routes = [router.layer for router in routers], None
     for ids, array in zip(completions, reported, strict=True):
         if array is None or len(array) != len(prompt) + len(ids) - 1:
