@@ -50,7 +50,6 @@ class TemporalBonus(Bonus):
 
     name = "temporal"
     needs_media = "video"
-    needs_adapter = True
 
     def __init__(self, bonus: float = 0.3, margin: float = 0.8) -> None:
         require(bonus > 0 and margin >= 0, "The temporal bonus must be positive, and margin not negative.")

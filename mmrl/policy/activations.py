@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from mmrl.policy.paths.attention import Keys, Queries
 from mmrl.policy.paths.base import Group
 from mmrl.policy.paths.packed import SharedPrefixPath
 from mmrl.policy.paths.packing import pack
+from mmrl.policy.paths.padded import PaddedBatch, PaddedPath
 from mmrl.policy.paths.plain import PlainPath
 from mmrl.policy.policy import Policy
 from mmrl.records.rollouts import Rollouts
@@ -56,6 +58,12 @@ def traces(policy: Policy, rollouts: Rollouts, rows: Sequence[int]) -> Iterator[
                 for row in own:
                     hidden = torch.cat([last_of_prompt, next(pieces)])
                     yield Trace(row, hidden, hidden[:-1])
+        elif isinstance(path, PaddedPath):
+            pairs = [(group.prompt, completion) for group in groups for completion in group.completions]
+            states = policy(partial(path.run_batch, PaddedBatch.of(pairs, "right"), None))
+            for row, (prompt, completion), whole in zip(chain(*members), pairs, states, strict=True):
+                hidden = whole[len(prompt) - 1 : len(prompt) + len(completion)]
+                yield Trace(row, hidden, hidden[:-1])
         else:
             for own, group in zip(members, groups, strict=True):
                 for row, completion in zip(own, group.completions, strict=True):
@@ -117,7 +125,7 @@ def attentions(
     Only these layers' queries and keys are kept, for one micro-batch.
     """
     if not isinstance(policy.path, SharedPrefixPath):
-        raise ConfigError("Attention can be read on the shared-prefix path alone. Take --model.share_prefix false out.")
+        raise ConfigError(f"Attention can be read on the shared-prefix path alone, not on the {policy.path_name} path.")
     for members, groups in _micro_batches(policy, rollouts, rows):
         packed = pack(groups, feed_last_token=True, device=policy.device)
         watcher = _Watcher(packed.forest.lengths, layers)

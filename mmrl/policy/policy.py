@@ -18,8 +18,11 @@ from mmrl.policy.adapters import Adapter, FamilyAdapter
 from mmrl.policy.lora import LoRA, adapters_off, add_adapters, merged_weights
 from mmrl.policy.paths.attention import ATTENTION
 from mmrl.policy.paths.base import Decoder, Group, Path
+from mmrl.policy.paths.choice import choose_path
+from mmrl.policy.paths.language_model import LanguageModelPath
 from mmrl.policy.paths.packed import SharedPrefixPath
-from mmrl.policy.paths.packing import micro_batches, token_budget
+from mmrl.policy.paths.packing import micro_batches, padded_batches, token_budget
+from mmrl.policy.paths.padded import PaddedPath
 from mmrl.policy.paths.plain import PlainPath
 from mmrl.policy.speedups.attention_check import TOLERANCE, attention_error
 from mmrl.policy.speedups.kernels import Kernels, Speedups
@@ -62,7 +65,7 @@ class Scores:
 
 
 class Policy(nn.Module):
-    """Wraps any ``AutoModelForImageTextToText`` model, and the adapter made from its processor."""
+    """Wraps any image-text or causal language model, and the adapter made from its processor."""
 
     def __init__(self, model: Any, adapter: Adapter, options: PolicyOptions) -> None:
         super().__init__()
@@ -74,13 +77,18 @@ class Policy(nn.Module):
         self.kernels = Kernels(options.speedups)
         self.vision_encoder: VisionEncoder | None = None
         self.path: Path = PlainPath(model, adapter)
-        if isinstance(adapter, FamilyAdapter) and options.share_prefix is not False:
-            model.get_decoder().set_attn_implementation(ATTENTION)
+        self.path_name, self._path_reason = choose_path(adapter, options.share_prefix)
+        if self.path_name != "plain":
+            assert isinstance(adapter, FamilyAdapter)
             budget = int(options.feature_cache_gb * 2**30)
             self.vision_encoder = VisionEncoder(model, adapter, options.freeze_vision, budget)
-            self.path = SharedPrefixPath(
-                model, self.vision_encoder, options.micro_batch_tokens, options.speedups.recompute_activations
-            )
+            if self.path_name == "padded":
+                self.path = PaddedPath(model, self.vision_encoder)
+            else:
+                model.get_decoder().set_attn_implementation(ATTENTION)
+                self.path = SharedPrefixPath(
+                    model, self.vision_encoder, options.micro_batch_tokens, options.speedups.recompute_activations
+                )
         self._freeze()
         if options.lora:
             add_adapters(model, options.lora, options.seed)
@@ -151,13 +159,17 @@ class Policy(nn.Module):
 
     def token_budget(self, prompts: Sequence[Prompt]) -> int:
         """The most tokens in a call of ``score`` that has more than one completion."""
-        if self.sharded and not self.path.shares_prefix:
+        if self.sharded and isinstance(self.path, PlainPath):
             return 0  # the plain path calls each layer once per completion, and all ranks must make as many calls
         return token_budget(self.options.micro_batch_tokens, prompts, self.device)
 
     def micro_batches(self, rollouts: Rollouts) -> list[list[int]]:
         """The rows to give each call of ``score``, so that it keeps to the token budget."""
-        return micro_batches(rollouts, self.token_budget(rollouts.prompts), self.path.shares_prefix)
+        budget = self.token_budget(rollouts.prompts)
+        if not isinstance(self.path, PaddedPath):
+            return micro_batches(rollouts, budget, self.path.shares_prefix)
+        pairs = enumerate(zip(rollouts.group.tolist(), rollouts.lengths.tolist(), strict=True))
+        return padded_batches({row: len(rollouts.prompts[index]) + length for row, (index, length) in pairs}, budget)
 
     def forward(self, work: Callable[[], T]) -> T:
         """Do some work with the model. FSDP's hooks are on this call."""
@@ -167,6 +179,8 @@ class Policy(nn.Module):
         # Ranks must have gradients for the same weights, even if one of them has only text.
         language = {*self.model.get_decoder().parameters(), *self.model.get_output_embeddings().parameters()}
         vision = [weight for weight in self.model.parameters() if weight.requires_grad and weight not in language]
+        if not vision:
+            return work()
         nothing = 0 * sum(weight.flatten()[0] for weight in vision)
         with self.model.get_input_embeddings().register_forward_hook(lambda _, __, output: output + nothing):
             return work()
@@ -260,16 +274,17 @@ class Policy(nn.Module):
             self.vision_encoder.forget(everything)
 
     def _choose_attention(self) -> None:
-        if not isinstance(self.path, SharedPrefixPath):
-            self.kernels.log_once("Attention: the model's own, on one sequence at a time.")
+        self.kernels.log_once(f"Path: {self.path_name}, since {self._path_reason}.")
+        if not isinstance(self.path, LanguageModelPath):
             return
         dtype, varlen = self.compute_dtype, False
         if is_accelerator(self.device):
             error = partial(attention_error, self.model.config, self.device, dtype)
             varlen = self.kernels.allow("varlen_attention", dtype, error, TOLERANCE[dtype])
         self.path.use_varlen(varlen)
-        kernel = kernel_name(dtype) if varlen else "SDPA for each segment"
-        self.kernels.log_once(f"Attention: packed rows, by {kernel}.")
+        if self.path.shares_prefix:
+            kernel = kernel_name(dtype) if varlen else "SDPA for each segment"
+            self.kernels.log_once(f"Attention: packed rows, by {kernel}.")
 
     def _set_mode(self) -> None:
         self._choose_attention()

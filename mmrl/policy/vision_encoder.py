@@ -44,12 +44,12 @@ class VisionEncoder:
     def __call__(self, prompts: Sequence[Prompt]) -> Features | None:
         """The features of all the prompts' vision tokens, in order, or None if there are none."""
         size = self.adapter.frames_per_unit
-        units = [
-            (medium.digests[start : start + size], medium.pixels[start : start + size])
-            for prompt in prompts
-            for medium in prompt.media
-            for start in range(0, len(medium.pixels), size)
+        media = [medium for prompt in prompts for medium in prompt.media]
+        by_medium = [
+            [(each.digests[at : at + size], each.pixels[at : at + size]) for at in range(0, len(each.pixels), size)]
+            for each in media
         ]
+        units = [unit for own in by_medium for unit in own]
         if not units:
             return None
         learning = torch.is_grad_enabled() and not self.frozen
@@ -61,10 +61,15 @@ class VisionEncoder:
         missing = {key: pixels for key, pixels in units if key not in known}
         with torch.set_grad_enabled(learning):
             known |= zip(missing, self._encode(list(missing.values())), strict=True)
+            pieces = [
+                piece
+                for medium, own in zip(media, by_medium, strict=True)
+                for piece in self.adapter.arrange(self.model, medium, [known[key] for key, _ in own])
+            ]
         if not learning:
-            transient = {digest for p in prompts for medium in p.media if medium.transient for digest in medium.digests}
+            transient = {digest for medium in media if medium.transient for digest in medium.digests}
             self._keep({key: known[key] for key in missing if key[0] not in transient})
-        return torch.cat([known[key] for key, _ in units])
+        return torch.cat(pieces)
 
     def _keep(self, found: dict[Key, Features]) -> None:
         self.this_step |= found

@@ -22,7 +22,9 @@ _CONTROL_SETTING = re.compile(r"(image|video|vision_start|vision_end|boi|eoi)_to
 
 
 def control_tokens(tokenizer: Any, config: Any) -> dict[int, str]:
-    """The tokens that stand for media or frame them, by id."""
+    """The tokens that stand for media or frame them, by id. A text-only model has none."""
+    if config.get_text_config() is config and not hasattr(config, "vision_config"):
+        return {}
     ids = {index for token, index in tokenizer.get_added_vocab().items() if _CONTROL_TOKEN.fullmatch(token)}
     ids |= {index for name, index in config.to_dict().items() if _CONTROL_SETTING.fullmatch(name) and index is not None}
     return {index: tokenizer.convert_ids_to_tokens(index) for index in sorted(ids) if index < len(tokenizer)}

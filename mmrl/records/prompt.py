@@ -19,21 +19,31 @@ from mmrl.utils.seeds import derive_seed
 class Medium:
     """One image or video, at the size the vision encoder takes and still 8-bit. An image's tiles are its frames.
 
+    For a model without an adapter, it is at the size that the processor is given.
+
     Attributes:
         pixels: The frames. A video's last one is repeated until they fill whole temporal patches.
         digests: A hash of each frame. Equal frames share one forward pass of the vision encoder.
         times: For a video, the seconds of each frame but the repeats. Empty for an image.
         transient: Whether it was altered for one pass, so that its vision features are not worth caching.
+        size: The height and width of the image that its tiles were cut from, if the model lays them out by that.
+        zoom: About how many of its pixels lie along one pixel that the model sees.
     """
 
     pixels: UInt8[Tensor, "frame 3 height width"]
     digests: tuple[bytes, ...]
     times: tuple[float, ...] = ()
     transient: bool = False
+    size: tuple[int, int] | None = None
+    zoom: float = 1.0
 
     @classmethod
     def of(
-        cls, pixels: UInt8[Tensor, "frame 3 height width"], times: Sequence[float] = (), transient: bool = False
+        cls,
+        pixels: UInt8[Tensor, "frame 3 height width"],
+        times: Sequence[float] = (),
+        transient: bool = False,
+        size: tuple[int, int] | None = None,
     ) -> "Medium":
         pixels = pixels.contiguous()
         digests = []
@@ -41,12 +51,31 @@ class Medium:
             digest = blake2b(repr(tuple(frame.shape)).encode(), digest_size=16)
             digest.update(frame.numpy().data)
             digests.append(digest.digest())
-        return cls(pixels, tuple(digests), tuple(times), transient)
+        return cls(pixels, tuple(digests), tuple(times), transient, size)
+
+    def altered(self, pixels: UInt8[Tensor, "frame 3 height width"]) -> "Medium":
+        """The same medium with other pixels, for one pass."""
+        return replace(Medium.of(pixels, self.times, True, self.size), zoom=self.zoom)
 
     @property
     def has_order(self) -> bool:
         """Whether it is a video that another order of its frames would change."""
         return bool(self.times) and len(set(self.digests)) > 1
+
+
+@dataclass
+class ProcessorCall:
+    """How a model without an adapter got its inputs, so that they can be made again once a view has changed the prompt.
+
+    Attributes:
+        options: The processor's arguments, apart from the text and the media.
+        digests: Those of the media that it was given.
+        vision_mask: That of the ids that it returned.
+    """
+
+    options: dict[str, Any]
+    digests: list[tuple[bytes, ...]]
+    vision_mask: Bool[Tensor, "token"]
 
 
 @dataclass
@@ -70,6 +99,8 @@ class Prompt:
     """For a remote prompt, that rank."""
     responses: list[Int[Tensor, "token"]] = field(default_factory=list)
     """The ids of each of the sample's responses, if the method learns from them."""
+    processor_call: ProcessorCall | None = None
+    """What ``processor_output`` came from."""
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -24,6 +24,8 @@ from mmrl.utils.errors import MMRLError, require
 # The shares of free memory that a decode batch may take, and that a sharded model's gathered weights may.
 _FOR_A_BATCH, _FOR_THE_WEIGHTS = 0.7, 0.5
 _ROWS_IF_MEMORY_IS_UNKNOWN = 128
+# An allowance for a padded prefill: one layer's activations for each hidden value, and masks for each pair of tokens.
+_PREFILL_BYTES, _MASK_BYTES = 96, 6
 # Sampling first picks a block of this many tokens, since a cumsum over the whole vocabulary is slow on a GPU.
 _BLOCK = 512
 
@@ -105,15 +107,12 @@ class NativeSampler(Sampler):
         )
 
     def _prompts_per_batch(self, policy: Policy, prompts: Sequence[Prompt], sampling: Sampling) -> int:
-        if not policy.path.shares_prefix:
+        if policy.path_name == "plain":
             return 1
         free = free_memory(policy.device)
         if self.max_answers or free is None:
             return max(1, (self.max_answers or _ROWS_IF_MEMORY_IS_UNKNOWN) // sampling.group_size)
-        layers, head = policy.model.get_decoder().layers, policy.model.get_output_embeddings()
-        slot = 2 * sum(layer.self_attn.k_proj.out_features for layer in layers) * policy.compute_dtype.itemsize
-        row = sampling.max_new_tokens * slot + head.out_features * BYTES_PER_LOGIT
-        fitting = max(1, int(_FOR_A_BATCH * free) // (max(map(len, prompts)) * slot + sampling.group_size * row))
+        fitting = max(1, int(_FOR_A_BATCH * free) // _bytes_per_prompt(policy, max(map(len, prompts)), sampling))
         return math.ceil(len(prompts) / math.ceil(len(prompts) / fitting))  # batches of one size
 
     def _choose(self, logp: Float[Tensor, "live vocabulary"], uniform: Float[Tensor, "live"]) -> Int[Tensor, "live"]:
@@ -130,6 +129,25 @@ class NativeSampler(Sampler):
         block, within = _invert(blocks.sum(dim=2), uniform[:, None])
         token, _ = _invert(blocks.gather(1, block[:, :, None].expand(-1, -1, _BLOCK))[:, 0], within)
         return (block * _BLOCK + token)[:, 0].clamp(max=logp.shape[1] - 1)
+
+
+def _bytes_per_prompt(policy: Policy, length: int, sampling: Sampling) -> int:
+    """The memory that decoding takes for one prompt's group."""
+    layers, head = policy.model.get_decoder().layers, policy.model.get_output_embeddings()
+    keys = [layer.self_attn.k_proj.out_features for layer in layers if hasattr(layer, "self_attn")]
+    slot = 2 * sum(keys) * policy.compute_dtype.itemsize
+    row = sampling.max_new_tokens * slot + head.out_features * BYTES_PER_LOGIT
+    if policy.path.shares_prefix:
+        return length * slot + sampling.group_size * row
+    # Each row has its own copy of the prompt's keys, and of each recurrent layer's float32 state.
+    text = policy.model.config.get_text_config()
+    state = math.prod(
+        getattr(text, f"linear_{size}", 0) for size in ("num_value_heads", "key_head_dim", "value_head_dim")
+    )
+    row += length * slot + 4 * state * (len(layers) - len(keys))
+    # Under a mask, transformers repeats one layer's keys and values for each head.
+    row += (length + sampling.max_new_tokens) * 4 * head.in_features * policy.compute_dtype.itemsize
+    return sampling.group_size * row + length * (head.in_features * _PREFILL_BYTES + length * _MASK_BYTES)
 
 
 def _invert(

@@ -37,12 +37,14 @@ class Signal(ABC):
         needs: The signals that it reads, which are taken before it.
         needs_reference: Whether it runs the reference model.
         needs_adapter: Whether it works only on the model families that have an adapter.
+        needs_media: Whether it measures something about images or videos, so that a text-only model is rejected.
     """
 
     name: str
     needs: Sequence["str | Signal"] = ()
     needs_reference = False
     needs_adapter = False
+    needs_media = False
 
     @abstractmethod
     def __call__(self, rollouts: Rollouts, models: Models) -> Float[Tensor, "batch token"]:

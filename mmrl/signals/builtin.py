@@ -18,6 +18,7 @@ class PassSignal(Signal):
 
     def __init__(self, name: str) -> None:
         self.name = name
+        self.needs_media = name == SIMILARITY
 
     def __call__(self, rollouts: Rollouts, models: Models) -> Float[Tensor, "batch token"]:
         return models.policy.measure(rollouts, [self.name]).signals[self.name]

@@ -20,7 +20,7 @@ class ViewLogp(Signal):
     def __init__(self, view: View) -> None:
         self.view = view
         self.name = f"logp_{view.name}"
-        self.needs_adapter = view.alters_media
+        self.needs_media = view.alters_media
 
     def __call__(self, rollouts: Rollouts, models: Models) -> Float[Tensor, "batch token"]:
         logp = rollouts.signals[LOGP].clone()
@@ -41,7 +41,7 @@ class ViewKL(Signal):
     def __init__(self, view: View) -> None:
         self.view = view
         self.name = f"kl_{view.name}"
-        self.needs_adapter = view.alters_media
+        self.needs_media = view.alters_media
 
     def __call__(self, rollouts: Rollouts, models: Models) -> Float[Tensor, "batch token"]:
         divergence = torch.zeros_like(rollouts.old_logp)

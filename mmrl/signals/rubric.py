@@ -26,7 +26,6 @@ class RubricFreeLogp(Signal):
 
     name = "logp_no_rubric"
     needs = (LOGP,)
-    needs_adapter = True
 
     def __call__(self, rollouts: Rollouts, models: Models) -> Float[Tensor, "batch token"]:
         return ViewLogp(WithoutRubric(self.column, models.policy.adapter.tokenizer))(rollouts, models)

@@ -17,7 +17,7 @@ class View(ABC):
     Attributes:
         name: Its signals are named ``logp_<name>`` and ``kl_<name>``.
         per_answer: Whether each completion gets its own change, so that they cannot share one prefill.
-        alters_media: Whether it needs the model's family to have an adapter.
+        alters_media: Whether it acts on images or videos, so that it is of no use with a text-only model.
     """
 
     name: str
@@ -49,7 +49,7 @@ class View(ABC):
 class HiddenVision(View):
     """No token may attend to a vision token.
 
-    They are left out, and the other tokens keep their position ids. That equals masking them, for less work.
+    They are left out, and the other tokens keep their position ids. Under full attention that equals masking them.
     """
 
     name = "hidden"
@@ -91,10 +91,11 @@ class BlackenedPatches(View):
 
     def _blacken(self, medium: Medium, stream: torch.Generator) -> Medium:
         frames, _, height, width = medium.pixels.shape
-        squares = (frames, 1, -(-height // self.side), -(-width // self.side))
+        side = max(1, round(self.side * medium.zoom))
+        squares = (frames, 1, -(-height // side), -(-width // side))
         kept = torch.rand(squares, generator=stream, dtype=torch.float32) >= self.probability
-        kept = kept.repeat_interleave(self.side, dim=2).repeat_interleave(self.side, dim=3)
-        return Medium.of(medium.pixels * kept[:, :, :height, :width], medium.times, transient=True)
+        kept = kept.repeat_interleave(side, dim=2).repeat_interleave(side, dim=3)
+        return medium.altered(medium.pixels * kept[:, :, :height, :width])
 
 
 @dataclass
@@ -114,4 +115,4 @@ def _shuffle(video: Medium, stream: torch.Generator) -> Medium:
         order = torch.randperm(len(video.times), generator=stream).tolist()
         order += order[-1:] * (len(video.pixels) - len(order))
         if (digests := tuple(video.digests[frame] for frame in order)) != video.digests:
-            return Medium(video.pixels[order], digests, video.times, transient=True)
+            return replace(video, pixels=video.pixels[order], digests=digests, transient=True)

@@ -2,7 +2,7 @@
 
 from mmrl.advantages import GroupAdvantage
 from mmrl.objectives import ClippedObjective, TokenMean
-from mmrl.policy.adapters import ADAPTERS, FamilyAdapter
+from mmrl.policy.paths.choice import choose_path
 from mmrl.records.part import Trait, traits_of
 from mmrl.training.loop import TrainingLoop
 from mmrl.utils.errors import ConfigError, require
@@ -53,9 +53,7 @@ def check_conflicts(loop: TrainingLoop) -> None:
 def _conditions(loop: TrainingLoop) -> list[tuple[Trait, bool, str]]:
     """What a trait asks of the run, and the error if that is not met."""
     adapter, objective = loop.preparer.adapter, loop.loss.objective
-    known = isinstance(adapter, FamilyAdapter)
-    families = ", ".join(ADAPTERS)
-    cannot = f"which mmrl cannot do for {adapter.config.model_type} models. Use one of {families}, or another rule."
+    path, reason = choose_path(adapter, loop.policy_options.share_prefix)
     return [
         (
             "assumes_z_score",
@@ -92,12 +90,16 @@ def _conditions(loop: TrainingLoop) -> list[tuple[Trait, bool, str]]:
             f"would correct the sampler's gap twice: {_name(objective)} takes its ratio against the sampler already. "
             "Take --model.correction out.",
         ),
-        ("edits_prompt", known, f"cuts text out of a prepared prompt, {cannot}"),
-        ("reads_attention", known, f"reads attention, {cannot}"),
         (
             "reads_attention",
             loop.policy_options.share_prefix is not False,
             "reads attention, which only the shared-prefix path shows. Take --model.share_prefix false out.",
+        ),
+        (
+            "reads_attention",
+            path == "packed",
+            f"reads attention, which mmrl cannot do for {adapter.config.model_type} models on the {path} path, which "
+            f"they take since {reason}. Use another rule, or a model that takes the packed path.",
         ),
     ]
 

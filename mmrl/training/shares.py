@@ -6,6 +6,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from mmrl.policy.paths.packing import padded_batches
 from mmrl.policy.policy import Policy
 from mmrl.records.rollouts import Rollouts
 from mmrl.scaling.balance import Work, balance
@@ -29,7 +30,12 @@ def own_share(
         prompt = rollouts.prompts[group[row]]
         once, each = (len(prompt), 0) if policy.path.shares_prefix else (0, len(prompt))
         work.setdefault(group[row], Work(ranks.holder(prompt), once, {})).completions[row] = each + lengths[row]
-    batches = balance(list(work.values()), ranks.count, policy.token_budget(rollouts.prompts))[ranks.rank]
+    budget = policy.token_budget(rollouts.prompts)
+    plan = balance(list(work.values()), ranks.count, budget)
+    if policy.path_name == "padded":  # padding counts too, so each rank's rows are grouped again by their width
+        widths = {row: width for each in work.values() for row, width in each.completions.items()}
+        plan = [padded_batches({row: widths[row] for rows in own for row in rows}, budget) for own in plan]
+    batches = plan[ranks.rank] + [[] for _ in range(max(map(len, plan)) - len(plan[ranks.rank]))]
     prompts = ranks.fetch(rollouts.prompts, {group[row] for batch in batches for row in batch})
     return replace(rollouts, prompts=prompts), batches
 

@@ -1,24 +1,29 @@
 """Prepares prompts for any model, through its processor alone."""
 
+import math
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from jaxtyping import Bool, Int
 from jinja2 import TemplateError
-from PIL.Image import Image, new
+from PIL.Image import Image, fromarray, new
 from torch import Tensor
 from torch.nn.functional import pad
 
+from mmrl.policy.adapters.limits import check_image_options, limited_clip, limited_image
 from mmrl.policy.adapters.qwen_resize import QwenResizer
 from mmrl.policy.adapters.timing import video_metadata
+from mmrl.policy.paths.packing import completion_positions
 from mmrl.policy.vocabulary import control_tokens
 from mmrl.records.clip import Clip
-from mmrl.records.prompt import Prompt
+from mmrl.records.prompt import Medium, ProcessorCall, Prompt
 from mmrl.records.sample import Message, Sample
 from mmrl.records.thumbnails import Preview, size_of
-from mmrl.utils.errors import RecordError, brief
+from mmrl.utils.errors import RecordError, brief, require
 from mmrl.utils.internal_errors import as_internal_error, raise_if_internal
 
 # How templates and processors reject a chat or a shape. Any other error is a mismatch between mmrl and transformers.
@@ -29,19 +34,33 @@ class Adapter:
     """Knows a model's inputs. It holds no weights, so loader workers can use it.
 
     Args:
-        processor: The model's processor.
+        processor: The model's processor, or for a text-only model its tokenizer.
         config: The model's config.
         processor_kwargs: The settings that the user gave the processor.
+
+    Attributes:
+        reads_media: False for a text-only model.
+        cell: The processor rounds an image's sides to a multiple of this.
+        chat_template_kwargs: Further variables for the chat template.
     """
+
+    reads_media = True
 
     def __init__(self, processor: Any, config: Any, processor_kwargs: Mapping[str, Any]) -> None:
         self.processor = processor
         self.processor_kwargs = processor_kwargs
-        self.tokenizer = processor.tokenizer
+        self.tokenizer = processor.tokenizer if self.reads_media else processor
         self.config = config
+        self.chat_template_kwargs: Mapping[str, Any] = {}
         self.control_tokens = list(control_tokens(self.tokenizer, config).values())
-        placeholders = (getattr(config, name, None) for name in ("image_token_id", "video_token_id"))
-        self.placeholder_ids = [index for index in placeholders if index is not None]
+        self.placeholder_ids = _placeholders(config) or _placeholders(processor) if self.reads_media else []
+        sides = [getattr(getattr(processor, "image_processor", None), f"{of}_size", None) for of in ("patch", "merge")]
+        self.cell = math.prod(side for side in sides if isinstance(side, int)) if sides[1] else 1
+
+    @property
+    def knows_model(self) -> bool:
+        """Whether the model's parts may be called one by one, in the place of its own forward."""
+        return False
 
     @property
     def context_length(self) -> int | None:
@@ -80,12 +99,17 @@ class Adapter:
         if resizer:
             images = [resizer.image(image, sample.image_options.get(index, {})) for index, image in enumerate(images)]
             clips = [resizer.video(clip) for clip in clips]
-        text = self.render(sample.messages, add_generation_prompt=True)
+        else:
+            images = list(images)
+            for index, options in sample.image_options.items():
+                images[index] = limited_image(images[index], options, self.cell)
+        begun = sample.messages[-1]["role"] == "assistant"
+        text = self.render(sample.messages, add_generation_prompt=not begun, continue_final_message=begun)
         return self._expand(sample, text, self._in_order(sample, images, clips), do_resize=resizer is None)
 
     def render(self, messages: Sequence[Message], **options: Any) -> str:
         """The chat as the model's template writes it."""
-        return self.processor.apply_chat_template(messages, tokenize=False, **options)
+        return self.processor.apply_chat_template(messages, tokenize=False, **{**self.chat_template_kwargs, **options})
 
     def _in_order(self, sample: Sample, images: Sequence[Image], clips: Sequence[Clip]) -> list[Image | Clip]:
         kinds = [part["type"] for message in sample.messages for part in message["content"]]
@@ -100,9 +124,15 @@ class Adapter:
 
     def _max_pixels_error(self, max_pixels: int) -> str | None:
         """Why frames cannot be kept to this many pixels, and what to do instead."""
-        return "mmrl has no adapter for this model. Set the size of frames in --model.processor_kwargs"
+        return None if self.cell**2 <= max_pixels else f"one vision token takes {self.cell**2} pixels. Raise it"
 
     def _check(self, sample: Sample, clips: Sequence[Clip], resizer: QwenResizer | None) -> None:
+        parts = [part for message in sample.messages for part in message["content"]]
+        if not self.reads_media and any(part["type"] in ("image", "video") for part in parts):
+            raise RecordError(
+                f"it has {'a video' if clips else 'an image'}, and {self.config.model_type} models read text alone. "
+                "Use a vision-language model, or take the media out."
+            )
         if clips and getattr(self.processor, "video_processor", None) is None:
             raise RecordError(
                 f"it has a video, which {self.config.model_type} models do not read. "
@@ -113,10 +143,8 @@ class Adapter:
                 resizer.check(clip.part_options)
             elif clip.max_pixels and (error := self._max_pixels_error(clip.max_pixels)):
                 raise RecordError(f"max_pixels of {clip.max_pixels} cannot be kept to: {error}.")
-        if resizer:
-            for options in sample.image_options.values():
-                resizer.check_image(options)
-        parts = [part for message in sample.messages for part in message["content"]]
+        for options in sample.image_options.values():
+            (resizer.check_image if resizer else check_image_options)(options)
         text = "".join(part["text"] if part["type"] == "text" else "\n" for part in parts)
         for token in self.control_tokens:
             if token in text:
@@ -126,15 +154,42 @@ class Adapter:
                 )
 
     def _expand(self, sample: Sample, text: str, media: Sequence[Image | Clip], do_resize: bool) -> Prompt:
-        images = [item for item in media if isinstance(item, Image)]
+        media = [limited_clip(item, self.cell) if isinstance(item, Clip) and do_resize else item for item in media]
         options = self._text_options(text) | ({} if do_resize else {"do_resize": False})
         if clips := [item for item in media if isinstance(item, Clip)]:
-            metadata = [clip.metadata or video_metadata(clip.times, len(clip)) for clip in clips]
-            options |= {"videos": [clip.frames for clip in clips], **self._video_options(metadata)}
+            options |= self._video_options([clip.metadata or video_metadata(clip.times, len(clip)) for clip in clips])
+        kept = [_medium(item) for item in media]
+        ids, output = self._call_processor(text, kept, options)
+        vision_mask = self._vision_mask(ids)
+        call = ProcessorCall(options, [medium.digests for medium in kept], vision_mask)
+        positions = torch.arange(len(ids))[None]
+        return Prompt(sample, text, ids, vision_mask, positions, _zoomed(kept, output), output, processor_call=call)
+
+    def _call_processor(
+        self, text: str, media: Sequence[Medium], options: dict[str, Any]
+    ) -> tuple[Int[Tensor, "token"], dict[str, Any]]:
+        frames = [(medium.pixels.permute(0, 2, 3, 1).numpy(), medium.times) for medium in media]
+        images = [fromarray(pixels[0]) for pixels, times in frames if not times]
+        videos = [pixels for pixels, times in frames if times]
+        options = deepcopy(options) | ({"videos": videos} if videos else {})  # processors write into the metadata
         output = dict(self.processor(text=[text], images=[images] if images else None, **options))
         output.pop("video_metadata", None)
-        ids = output.pop("input_ids")[0]
-        return Prompt(sample, text, ids, self._vision_mask(ids), torch.arange(len(ids))[None], processor_output=output)
+        return output.pop("input_ids")[0], output
+
+    def processed(self, prompt: Prompt) -> Prompt:
+        """The prompt with the processor's output for its media as they are now, if a view has altered them."""
+        call, digests = prompt.processor_call, [medium.digests for medium in prompt.media]
+        if call is None or digests == call.digests:
+            return prompt
+        if not prompt.media:
+            return replace(prompt, processor_output={}, processor_call=None)
+        ids, output = self._call_processor(prompt.text, prompt.media, call.options)
+        call = ProcessorCall(call.options, digests, self._vision_mask(ids))
+        require(
+            bool(call.vision_mask.sum() == prompt.vision_mask.sum()),
+            f"{prompt.sample.where}: a view changed the number of vision tokens. Keep each medium's shape.",
+        )
+        return replace(prompt, processor_output=output, processor_call=call)
 
     def _video_options(self, metadata: list[dict[str, Any]]) -> dict[str, Any]:
         options = {"video_metadata": metadata, "do_sample_frames": False}
@@ -153,16 +208,53 @@ class Adapter:
 
     def model_inputs(self, prompt: Prompt, completion: Int[Tensor, "token"]) -> dict[str, Any]:
         """The arguments of the model's own forward, for a prompt and one completion."""
+        prompt = self.processed(prompt)
         ids = torch.cat([prompt.ids, completion])[None]
         inputs = {**prompt.processor_output, "input_ids": ids, "attention_mask": torch.ones_like(ids)}
-        for name, value in prompt.processor_output.items():
-            if name.endswith("token_type_ids"):
-                inputs[name] = pad(value, (0, len(completion)))
+        inputs |= _per_token(prompt, len(completion))
+        if prompt.next_position != len(prompt):  # the model numbers the tokens itself, unless some were left out
+            inputs["position_ids"] = torch.cat([prompt.positions, completion_positions(prompt, len(completion))], dim=1)
         return inputs
 
     def step_inputs(self, prompt: Prompt, tokens: Int[Tensor, "batch"], fed: int) -> dict[str, Any]:
         """The arguments for one step of decoding, after ``fed`` earlier steps."""
-        return {"input_ids": tokens[:, None]}
+        inputs = {"input_ids": tokens[:, None]}
+        if prompt.next_position != len(prompt):
+            inputs["position_ids"] = torch.full((len(tokens), 1), prompt.next_position + fed)
+        if (mask := _per_token(prompt, fed + 1).get("cross_attention_mask")) is not None:
+            inputs["cross_attention_mask"] = mask.expand(len(tokens), *mask.shape[1:])
+        return inputs
+
+
+def _placeholders(owner: Any) -> list[int]:
+    ids = (getattr(owner, f"{kind}_token_id", None) for kind in ("image", "video"))
+    return [index for index in ids if index is not None]
+
+
+def _medium(item: Image | Clip) -> Medium:
+    frames, times = (item.frames, item.times) if isinstance(item, Clip) else (np.asarray(item.convert("RGB"))[None], ())
+    return Medium.of(torch.tensor(frames).permute(0, 3, 1, 2), times)
+
+
+def _zoomed(media: list[Medium], output: Mapping[str, Any]) -> list[Medium]:
+    """Estimates how far the processor shrank the media, from how many values it returned for them."""
+    seen = sum(value.numel() for name, value in output.items() if "pixel_values" in name and isinstance(value, Tensor))
+    given = sum(medium.pixels.numel() for medium in media)
+    return [replace(medium, zoom=(given / seen) ** 0.5) for medium in media] if seen else media
+
+
+def _per_token(prompt: Prompt, more: int) -> dict[str, Tensor]:
+    """The processor's values for each token, for the prompt as it is now and ``more`` tokens of text after it.
+
+    Text may have been cut from it. So a text token takes the value of the first after the same vision token.
+    """
+    if prompt.processor_call is None:
+        return {}
+    before, now = prompt.processor_call.vision_mask, pad(prompt.vision_mask, (0, more))
+    vision_places = pad(before.nonzero()[:, 0], (1, 0), value=-1)
+    places = (vision_places[now.cumsum(0)] + ~now).clamp(max=len(before) - 1)
+    names = [name for name in prompt.processor_output if name.endswith(("token_type_ids", "cross_attention_mask"))]
+    return {name: prompt.processor_output[name][:, places] for name in names}
 
 
 def _ordinary(kind: str) -> tuple[Sample, list[Image], list[Clip]]:

@@ -1,4 +1,4 @@
-"""What an adapter must know for its family to take the shared-prefix path."""
+"""What an adapter must know for its family to take the packed or the padded path."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -24,9 +24,15 @@ class FamilyAdapter(Adapter, ABC):
 
     Attributes:
         frames_per_unit: How many consecutive frames the vision encoder reads together. It never attends across units.
+        causal: False if some tokens of a prompt attend to later ones, as ``attention_mask`` says.
     """
 
     frames_per_unit = 1
+    causal = True
+
+    @property
+    def knows_model(self) -> bool:
+        return True
 
     @abstractmethod
     def encode(
@@ -37,6 +43,23 @@ class FamilyAdapter(Adapter, ABC):
     @abstractmethod
     def media_inputs(self, media: Sequence[Medium]) -> dict[str, Tensor]:
         """The media as the model's own forward takes them."""
+
+    def arrange(
+        self, model: Any, medium: Medium, units: Sequence[Float[Tensor, "token level dim"]]
+    ) -> Sequence[Float[Tensor, "token level dim"]]:
+        """The features of a medium's tokens, in pieces, from what ``encode`` gave for its units."""
+        return units
+
+    def attention_mask(
+        self,
+        model: Any,
+        embeddings: Float[Tensor, "row token dim"],
+        real: Bool[Tensor, "row token"] | None,
+        vision_mask: Bool[Tensor, "row token"],
+        cache: Any,
+    ) -> Any:
+        """The language model's argument on the padded path. ``real`` is False on padding that must be masked."""
+        return real
 
     def use_varlen(self, model: Any, varlen: bool) -> None:
         """Choose the vision encoder's attention, if it has sequences of unequal length."""

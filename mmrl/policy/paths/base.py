@@ -1,13 +1,17 @@
-"""What the shared-prefix path and the plain path have in common."""
+"""What the packed, the padded and the plain path have in common."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Protocol
 
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
+from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from mmrl.records.prompt import Prompt
+
+# transformers 5.27 renamed it.
+CACHE_ARGUMENT = "cache" if "cache" in {each.name for each in fields(BaseModelOutputWithPast)} else "past_key_values"
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """Packs prompts and completions into one row, and divides work by a token budget."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -92,6 +92,16 @@ def fill_batches(sizes: Sequence[int], budget: int) -> list[range]:
             start, used = index, 0
         used += size
     return [*runs, range(start, len(sizes))] if sizes else []
+
+
+def padded_batches(widths: Mapping[int, int], budget: int) -> list[list[int]]:
+    """Group rows of like width, so that a batch is within the budget with its padding, or has a single row."""
+    batches: list[list[int]] = []
+    for row in sorted(widths, key=lambda row: -widths[row]):
+        if not batches or (len(batches[-1]) + 1) * widths[batches[-1][0]] > budget:
+            batches.append([])
+        batches[-1].append(row)
+    return [sorted(rows) for rows in batches]
 
 
 def micro_batches(rollouts: Rollouts, budget: int, share_prefix: bool) -> list[list[int]]:

@@ -29,9 +29,10 @@ class PlainPath:
     def states(self, groups: Sequence[Group], similarity: bool) -> tuple[Tensor, Tensor | None]:
         logits, similarities = [], []
         for group in groups:
+            prompt = self.adapter.processed(group.prompt)
             for completion in group.completions:
                 meter = SimilarityMeter(1) if similarity else None
-                output = self.run(group.prompt, completion, meter, use_cache=False)
+                output = self.run(prompt, completion, meter, use_cache=False)
                 logits.append(output.logits[0, -len(completion) - 1 : -1])
                 similarities += [meter.result()] if meter else []
         return torch.cat(logits), torch.cat(similarities) if similarity else None
@@ -43,7 +44,7 @@ class PlainPath:
         self, prompts: Sequence[Prompt], group_size: int, max_new_tokens: int, similarity: bool, compiled: bool
     ) -> "_Decoder":
         (prompt,) = prompts
-        return _Decoder(self, prompt, group_size, similarity)
+        return _Decoder(self, self.adapter.processed(prompt), group_size, similarity)
 
     def run(
         self, prompt: Prompt, completion: Int[Tensor, "token"], meter: SimilarityMeter | None, use_cache: bool
@@ -79,15 +80,16 @@ class _Decoder:
         self.prompt = prompt
         self.meter = SimilarityMeter(1) if similarity else None
         output = path.run(prompt, prompt.ids[:0], self.meter, use_cache=True)
-        self.cache_name = "cache" if "cache" in output else "past_key_values"  # renamed in transformers 5.27
+        self.cache_name = next(name for name in ("cache", "past_key_values", "cache_params") if name in output)
         self.cache = output[self.cache_name]
-        self.cache.batch_repeat_interleave(group_size)
+        # The one such method that the caches of recurrent layers have too.
+        self.cache.reorder_cache(output.logits.new_zeros(group_size, dtype=torch.long))
         self.logits = output.logits[:, -1].repeat(group_size, 1)
         self.completions = torch.arange(group_size)
         self.fed = 0
 
     def keep(self, completions: Int[Tensor, "row"]) -> None:
-        self.cache.batch_select_indices(upload(torch.searchsorted(self.completions, completions), self.logits.device))
+        self.cache.reorder_cache(upload(torch.searchsorted(self.completions, completions), self.logits.device))
         self.completions = completions
 
     def feed(

@@ -24,13 +24,14 @@ _SEGMENTS = [Segment(150), Segment(3, 0), Segment(70, 0), Segment(7), Segment(1,
 @torch.enable_grad()
 def attention_error(config: Any, device: torch.device, dtype: torch.dtype) -> float:
     """The largest relative error of outputs and gradients, in a packed row, the vision encoder and a decode step."""
-    text, vision = config.get_text_config(), config.vision_config
+    text, vision = config.get_text_config(), getattr(config, "vision_config", None)
     dim = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
     language = (text.num_attention_heads, text.num_key_value_heads, dim)
     with torch.autocast(device.type, enabled=False):
         errors = [*_packed_errors(language, device, dtype), _decode_error(language, device, dtype)]
         if heads := getattr(vision, "num_heads", None):  # an encoder of tiles makes no varlen call
-            errors += _window_errors((heads, heads, vision.hidden_size // heads), device, dtype)
+            width = getattr(vision, "embed_dim", None) or vision.hidden_size  # type: ignore[union-attr]
+            errors += _window_errors((heads, heads, width // heads), device, dtype)
         return float(torch.stack(errors).max())
 
 

@@ -13,7 +13,7 @@ COMBINATIONS = [
     (credit.AnchorCredit(), {"share_prefix": False}, "only the shared-prefix path"),
     (credit.AnchorCredit(layer=3), {}, "from 0 to 2"),
     (credit.FlowTracerCredit(), {"kind": "llava"}, "reads attention, which mmrl cannot do for llava"),
-    (credit.CoRTCredit(), {"kind": "llava"}, "cuts text out of a prepared prompt"),
+    (credit.AnchorCredit(), {"kind": "gemma3"}, "on the padded path, which they take since .* sliding_attention"),
     (credit.CoRTCredit(), {}, "'rubric' column, and the training records have none"),
     (credit.THRCredit(), {"rewards": ["Format"]}, "which completions are correct"),
     (credit.VERLCredit(), {"max_new_tokens": 2}, "over 2 tokens"),

@@ -1,0 +1,154 @@
+"""The padded path: whole sequences side by side, for recurrent or sliding layers. Vision features are still shared."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+from torch.nn.functional import pad
+from torch.nn.utils.rnn import pad_sequence
+from transformers import DynamicCache
+
+from mmrl.policy.paths.base import CACHE_ARGUMENT, Group
+from mmrl.policy.paths.language_model import LanguageModelPath
+from mmrl.policy.paths.packing import completion_positions
+from mmrl.policy.similarity import SimilarityMeter
+from mmrl.records.prompt import Prompt
+from mmrl.utils.devices import upload
+
+
+@dataclass
+class PaddedBatch:
+    """A row for each prompt with one completion, on the CPU.
+
+    Attributes:
+        prompts: The prompt of each row.
+        ids: The token ids.
+        positions: Rotary positions.
+        real: False on padding.
+        vision: True on vision tokens.
+        completion: True on the completions' tokens.
+    """
+
+    prompts: list[Prompt]
+    ids: Int[Tensor, "row token"]
+    positions: Int[Tensor, "axis row token"]
+    real: Bool[Tensor, "row token"]
+    vision: Bool[Tensor, "row token"]
+    completion: Bool[Tensor, "row token"]
+
+    @classmethod
+    def of(cls, rows: Sequence[tuple[Prompt, Int[Tensor, "token"]]], side: Literal["left", "right"]) -> "PaddedBatch":
+        def padded(each: list[Tensor]) -> Tensor:
+            return pad_sequence(each, batch_first=True, padding_side=side)
+
+        ids = [torch.cat([prompt.ids, fed]) for prompt, fed in rows]
+        width = max(map(len, ids))
+        # Positions go on through padding on the right, or transformers would take it for further sequences.
+        after = [len(fed) if side == "left" else width - len(prompt) for prompt, fed in rows]
+        positions = [
+            torch.cat([prompt.positions, completion_positions(prompt, count)], dim=1).T
+            for (prompt, _), count in zip(rows, after, strict=True)
+        ]
+        return cls(
+            prompts=[prompt for prompt, _ in rows],
+            ids=padded(ids),
+            positions=padded(positions).permute(2, 0, 1),
+            real=padded([torch.ones_like(each, dtype=torch.bool) for each in ids]),
+            vision=padded([pad(prompt.vision_mask, (0, len(fed))) for prompt, fed in rows]),
+            completion=padded([torch.arange(len(prompt) + len(fed)) >= len(prompt) for prompt, fed in rows]),
+        )
+
+    def meter(self, device: torch.device) -> SimilarityMeter:
+        """One that is ready for a pass over this batch."""
+        meter, rows = SimilarityMeter(len(self.ids)), torch.arange(len(self.ids))[:, None]
+        meter.start(*(torch.where(mask, rows, -1).flatten() for mask in (self.vision, self.completion)), device)
+        return meter
+
+
+class PaddedPath(LanguageModelPath):
+    """A pass calls each layer once, whatever its rows, so that FSDP ranks stay in lockstep."""
+
+    shares_prefix = False
+
+    def states(self, groups: Sequence[Group], similarity: bool) -> tuple[Tensor, Tensor | None]:
+        rows = [(group.prompt, completion) for group in groups for completion in group.completions]
+        # A completion's last token predicts nothing, so it is left out unless its own state is wanted.
+        batch = PaddedBatch.of([(prompt, ids if similarity else ids[:-1]) for prompt, ids in rows], "right")
+        meter = batch.meter(self.model.device) if similarity else None
+        starts = [number * batch.ids.shape[1] + len(prompt) - 1 for number, (prompt, _) in enumerate(rows)]
+        predictors = torch.cat([start + torch.arange(len(ids)) for start, (_, ids) in zip(starts, rows, strict=True)])
+        hidden = self.run_batch(batch, meter).flatten(0, 1)
+        return hidden[upload(predictors, hidden.device)], meter.result() if meter else None
+
+    def decoder(
+        self, prompts: Sequence[Prompt], group_size: int, max_new_tokens: int, similarity: bool, compiled: bool
+    ) -> "PaddedDecoder":
+        return PaddedDecoder(self, prompts, group_size, similarity)
+
+    def run_batch(
+        self, batch: PaddedBatch, meter: SimilarityMeter | None, cache: Any = None
+    ) -> Float[Tensor, "row token dim"]:
+        """The last hidden states."""
+        device = self.model.device
+        embeddings, extra = self.embed(upload(batch.ids, device), batch.vision, batch.prompts)
+        # No token sees padding on the right, and without a mask attention takes its fastest kernel. But transformers
+        # would then take a gap in the positions, where vision tokens were left out, for the start of a new sequence.
+        gaps = len(batch.positions) == 1 and any(prompt.next_position != len(prompt) for prompt in batch.prompts)
+        real = upload(batch.real, device) if gaps or not batch.real[:, 0].all() else None
+        return self.run_layers(
+            embeddings,
+            meter,
+            position_ids=upload(batch.positions, device).squeeze(0),
+            attention_mask=self.adapter.attention_mask(self.model, embeddings, real, batch.vision, cache),
+            use_cache=cache is not None,
+            **{CACHE_ARGUMENT: cache},
+            **extra,
+        )
+
+
+class PaddedDecoder:
+    """Prefills each prompt once, padded on the left, and copies its state in the model's own cache to its group."""
+
+    def __init__(self, path: PaddedPath, prompts: Sequence[Prompt], group_size: int, similarity: bool) -> None:
+        device = path.model.device
+        batch = PaddedBatch.of([(prompt, prompt.ids[:0]) for prompt in prompts], "left")
+        self.path = path
+        self.axes = len(batch.positions)
+        self.meter = batch.meter(device) if similarity else None
+        self.cache = DynamicCache(config=path.language_model.config)
+        last = path.run_batch(batch, self.meter, self.cache)[:, -1]
+        self.real = None if batch.real.all() else upload(batch.real, device)
+        self.positions = upload(torch.tensor([prompt.next_position for prompt in prompts]), device)
+        self.prompts = upload(torch.arange(len(prompts)), device)
+        self.completions = torch.arange(len(prompts) * group_size)
+        self._select(self.completions // group_size)
+        self.logits = path.project(last)[self.prompts]
+
+    def keep(self, completions: Int[Tensor, "row"]) -> None:
+        self._select(torch.searchsorted(self.completions, completions))
+        self.completions = completions
+
+    def _select(self, rows: Int[Tensor, "row"]) -> None:
+        index: Any = upload(rows, self.prompts.device)
+        self.cache.reorder_cache(index)  # the one such method that recurrent layers have too
+        self.prompts, self.positions = self.prompts[index], self.positions[index]
+        self.real = None if self.real is None else self.real[index]
+
+    def feed(
+        self, tokens: Int[Tensor, "row"], live: Bool[Tensor, "row"]
+    ) -> tuple[Float[Tensor, "row vocabulary"], Float[Tensor, "row"] | None]:
+        self.real = None if self.real is None else pad(self.real, (0, 1), value=True)
+        output = self.path.language_model(
+            input_ids=tokens[:, None],
+            position_ids=self.positions[:, None].expand(self.axes, -1, -1).squeeze(0),
+            attention_mask=self.real,
+            use_cache=True,
+            output_hidden_states=self.meter is not None,
+            **{CACHE_ARGUMENT: self.cache},
+        )
+        self.positions = self.positions + 1
+        similarity = self.meter.of_step(output.hidden_states, self.prompts) if self.meter else None
+        return self.path.project(output.last_hidden_state[:, 0]), similarity
