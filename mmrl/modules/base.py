@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import WeightAveraging
-from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from mmrl.policy.loading import load_adapter, load_policy, load_sharded_policy
 from mmrl.policy.lora import LoRA
@@ -21,7 +20,7 @@ from mmrl.rewards import Reward
 from mmrl.rewards.scoring import RewardSet
 from mmrl.samplers import Sampler
 from mmrl.samplers.names import ShortName, as_sampler
-from mmrl.scaling.checkpoints import CheckpointFiles
+from mmrl.scaling.checkpoints import use_checkpoint_files
 from mmrl.scaling.randomness import random_states, set_random_states
 from mmrl.scaling.ranks import Ranks
 from mmrl.scaling.strategy import FSDP, timeout_of
@@ -150,8 +149,7 @@ class PolicyModule(LightningModule):
         self.sampler.check(self)
         if self.policy_options.speedups.no_cudnn_attention:
             self._had_cudnn_attention |= set_cudnn_attention(False)
-        if type(self.trainer.strategy.checkpoint_io) is TorchCheckpointIO:
-            self.trainer.strategy.checkpoint_io = CheckpointFiles()
+        use_checkpoint_files(self.trainer.strategy, self.ranks)
         if self.trainer.num_sanity_val_steps:
             # Lightning's check of a few batches becomes a whole validation, which gives the score before training.
             self.trainer.num_sanity_val_steps = math.inf

@@ -1,13 +1,16 @@
 """Checkpoints on disk. Whenever a job dies, the last one that it finished stays whole.
 
 One rank, or DDP, writes a file. FSDP writes a folder: ``meta.pt`` has all but the sharded tensors, and names the
-folder beside it that has those, in torch's distributed format.
+folder beside it that has those, in torch's distributed format. Reading either runs no code from it, unless
+``weights_only`` is false.
 """
 
 import pickle
 import shutil
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -15,10 +18,12 @@ from uuid import uuid4
 import torch
 import torch.distributed.checkpoint as dcp
 from lightning.pytorch.plugins.io import TorchCheckpointIO
-from lightning.pytorch.strategies import Strategy
+from lightning.pytorch.strategies import DDPStrategy, Strategy
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from mmrl.scaling.ranks import Ranks
+from mmrl.scaling.shard_reader import ShardReader
 from mmrl.scaling.sharding import shard_like
 from mmrl.utils.errors import ConfigError, MMRLError, brief, require
 from mmrl.utils.files import atomic_write
@@ -39,12 +44,22 @@ class CheckpointFiles(TorchCheckpointIO):
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
         if "://" in str(path):
-            return super().load_checkpoint(path, weights_only=weights_only)
+            # Left at None, Lightning would trust whatever comes over HTTP.
+            return super().load_checkpoint(path, weights_only=weights_only is not False)
         return read_checkpoint(Path(path), weights_only=weights_only)
 
 
+def use_checkpoint_files(strategy: Strategy, ranks: Ranks) -> None:
+    """Put ``CheckpointFiles`` in the place of Lightning's default."""
+    if type(strategy.checkpoint_io) is TorchCheckpointIO:
+        strategy.checkpoint_io = CheckpointFiles()
+    if isinstance(strategy, DDPStrategy):
+        # Rank 0 alone writes. If it failed, the others would wait at a barrier and die with a traceback.
+        strategy.save_checkpoint = ranks.together()(partial(type(strategy).save_checkpoint, strategy))  # type: ignore[method-assign]
+
+
 def _replace(path: Path, content: dict[str, Any]) -> None:
-    with _writing(path), atomic_write(path, f"{path.name}.partial", fsync=True) as partial, partial.open("wb") as file:
+    with _writing(path), atomic_write(path, f"{path.name}.partial", fsync=True) as new, new.open("wb") as file:
         torch.save(content, file)
 
 
@@ -54,9 +69,16 @@ def _writing(path: Path) -> Iterator[None]:
         yield
     except (OSError, RuntimeError, dcp.CheckpointException) as error:  # torch turns a full disk into each of these
         raise MMRLError(
-            f"Cannot write the checkpoint {path} ({brief(error)}). Any earlier one is whole. Make room for two "
-            "checkpoints there, or change --trainer.default_root_dir."
+            f"Cannot write the checkpoint {path} ({_cause(error)}). Any earlier one is whole. Make room on the disk "
+            "for two checkpoints, or change --trainer.default_root_dir."
         ) from error
+
+
+def _cause(error: BaseException) -> str:
+    """The system's own error, where torch has wrapped it."""
+    if isinstance(error, dcp.CheckpointException):
+        error = next(iter(error.failures.values()))[0]
+    return brief(error.__context__ if isinstance(error.__context__, OSError) else error)
 
 
 def _slots(checkpoint: dict[str, Any]) -> dict[str, tuple[dict[Any, Any], Any]]:
@@ -77,14 +99,22 @@ def write_sharded(checkpoint: dict[str, Any], path: Path, strategy: Strategy) ->
         if isinstance(holder[key], DTensor):
             shards[name], holder[key] = holder[key], None
     folder = strategy.broadcast(f"shards-{uuid4().hex[:8]}")
-    with _writing(path):
-        dcp.save(shards, checkpoint_id=path / folder)
+    failure = None
+    try:
+        with _writing(path):
+            dcp.save(shards, checkpoint_id=path / folder)  # if it fails on one rank, it raises on all
+        if strategy.is_global_zero:
+            _replace(path / _INDEX, {**checkpoint, "shards": folder})
+    except MMRLError as error:
+        failure = str(error)
     if strategy.is_global_zero:
-        _replace(path / _INDEX, {**checkpoint, "shards": folder})
-        for old in path.glob("shards-*"):
-            if old.name != folder:
-                shutil.rmtree(old)
-    strategy.barrier()
+        for each in path.glob("shards-*"):
+            if (each.name == folder) == bool(failure):  # the new one if it failed, and otherwise the older ones
+                shutil.rmtree(each, ignore_errors=True)
+        with suppress(OSError):
+            path.rmdir()  # empty if the first save failed
+    if failure := strategy.broadcast(failure):
+        raise MMRLError(failure)
 
 
 def read_checkpoint(
@@ -104,27 +134,48 @@ def read_checkpoint(
     checkpoint = read_index(path, weights_only)
     if trained is not None and not trained:
         checkpoint.pop("optimizer_states", None)
-    folder = path / checkpoint.pop("shards") if "shards" in checkpoint else None
-    try:
-        stored: Any = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata if folder else {}
-        wanted = {}
-        for name, (holder, key) in _slots(checkpoint).items():
-            kind, owner = name.split("/")[:2]
-            like = (weights or {}).get(owner) if kind == "weight" else _item(trained or [], int(owner))
-            if name in stored:
-                size, dtype = stored[name].size, stored[name].properties.dtype
-                fits = like is not None and like.shape == size
-                empty = torch.empty_like(like, dtype=dtype) if fits else torch.empty(size, dtype=dtype)  # type: ignore[arg-type]
-                holder[key] = wanted[name] = empty
-            elif like is not None and like.shape == getattr(holder[key], "shape", None):
-                holder[key] = shard_like(holder[key], like)
-        if wanted:
-            dcp.load(wanted, checkpoint_id=folder, no_dist=True)
-    except (OSError, dcp.CheckpointException) as error:
-        raise ConfigError(
-            f"Cannot read the shards of the checkpoint {path} ({brief(error)}). Every node must see the whole folder."
-        ) from error
+    reader = _open_shards(path, checkpoint.pop("shards")) if "shards" in checkpoint else None
+    stored, wanted = reader.tensors if reader else {}, {}
+    for name, (holder, key) in _slots(checkpoint).items():
+        kind, owner = name.split("/")[:2]
+        like = (weights or {}).get(owner) if kind == "weight" else _item(trained or [], int(owner))
+        if name in stored:
+            size, dtype = stored[name].size, stored[name].properties.dtype
+            fits = like is not None and like.shape == size
+            empty = torch.empty_like(like, dtype=dtype) if fits else torch.empty(size, dtype=dtype)  # type: ignore[arg-type]
+            holder[key] = wanted[name] = empty
+        elif like is not None and like.shape == getattr(holder[key], "shape", None):
+            holder[key] = shard_like(holder[key], like)
+        require(kind != "weight" or holder[key] is not None, f"The checkpoint {path} lacks the shards of {key}. {_FIX}")
+    if wanted:
+        with _reading_shards(path):
+            dcp.load(wanted, storage_reader=reader, no_dist=True)
     return checkpoint
+
+
+def _open_shards(path: Path, name: str) -> ShardReader:
+    with _reading_shards(path):
+        require(Path(name).name == name != "..", f"{name} is outside the folder")
+        return ShardReader(path / name)
+
+
+@contextmanager
+def _reading_shards(path: Path) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")  # each rank reads by itself
+            yield
+    except (Exception, dcp.CheckpointException) as error:  # a damaged pickle raises errors of any kind
+        cause = "a shard holds more than a tensor" if _is_refused_shard(error) else _cause(error)
+        raise ConfigError(
+            f"Cannot read the shards of the checkpoint {path} ({cause}). "
+            "Every node must see the whole folder, as mmrl wrote it."
+        ) from error
+
+
+def _is_refused_shard(error: BaseException) -> bool:
+    """torch's own message for one advises loading it without limits."""
+    return any(isinstance(each, pickle.UnpicklingError) for each, _ in getattr(error, "failures", {}).values())
 
 
 def _item(values: Sequence[Tensor], index: int) -> Tensor | None:
@@ -134,8 +185,10 @@ def _item(values: Sequence[Tensor], index: int) -> Tensor | None:
 def read_index(path: Path, weights_only: bool | None = None) -> dict[str, Any]:
     """All that a checkpoint holds but its shards. Tensors are mapped, and not read until they are used."""
     require(path.exists(), f"The checkpoint {path} does not exist. {_FIX}")
+    file = path / _INDEX if path.is_dir() else path
     try:
-        checkpoint = torch.load(path / _INDEX if path.is_dir() else path, "cpu", weights_only=weights_only, mmap=True)
+        # Left at None, an environment variable could turn torch's check off.
+        checkpoint = torch.load(file, "cpu", weights_only=weights_only is not False, mmap=True)
     except pickle.UnpicklingError as error:
         raise ConfigError(
             f"The checkpoint {path} holds objects other than tensors and plain values, most likely from a callback's "
@@ -145,4 +198,6 @@ def read_index(path: Path, weights_only: bool | None = None) -> dict[str, Any]:
         raise ConfigError(f"Cannot read the checkpoint {path}: it is truncated, or is not one. {_FIX}") from error
     require(isinstance(checkpoint, dict) and "mmrl" in checkpoint, f"{path} was not written by mmrl. {_FIX}")
     check_format(checkpoint["mmrl"]["format_version"], "The checkpoint")
+    if "shards" in checkpoint:
+        _open_shards(path, checkpoint["shards"])  # so that a fault shows before any model has loaded
     return checkpoint
