@@ -55,6 +55,7 @@ def name_of(value):
 
 RULES, OBJECTIVES = classes(TokenCredit, credit), classes(Objective, objectives)
 OTHERS = [cls for base in (Aggregation, Correction, LossTerm) for cls in classes(base, objectives)]
+OTHERS.remove(objectives.RouterLoss)  # it has no value for a token, and needs experts: see policy/test_experts.py
 
 
 @pytest.fixture(scope="module")
