@@ -49,7 +49,8 @@ def has_experts(config: Any) -> bool:
 def find_routers(model: Any) -> list[Router]:
     """The language model's modules whose output transformers gives as ``router_logits``. A dense model has none."""
     decoder = model.get_decoder()
-    declared = (getattr(decoder, "_can_record_outputs", None) or {}).get("router_logits", [])
+    recorders = (getattr(module, "_can_record_outputs", None) or {} for module in decoder.modules())
+    declared = next((each["router_logits"] for each in recorders if "router_logits" in each), [])
     found = []
     for recorder in declared if isinstance(declared, list) else [declared]:
         kind, place = getattr(recorder, "target_class", recorder), getattr(recorder, "layer_name", None) or ""
