@@ -1,16 +1,21 @@
 """The DataModule for images and text."""
 
 import time
+import warnings
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
-from typing import Any, Literal
+from os import PathLike
+from typing import Any, Literal, Self, get_args
 from weakref import WeakSet
 
 from lightning.pytorch import LightningDataModule
 
 from mmrl.records.sample import Sample
+from mmrl.training.sets import EvalSet, MediaCheck
 from mmrl.utils.errors import ConfigError, RecordError, require
 
+from .evaluation import CheckedDataset, SetLoader
 from .layouts.fields import Columns
 from .layouts.templates import PromptFormatter
 from .loader import PromptLoader
@@ -18,8 +23,10 @@ from .media.load_video import ClipReader
 from .mixing import open_split
 from .prompts import PromptDataset, reject_videos
 from .samples import evenly_spaced
+from .sets import is_named, missing_column, parse_set
 
 Source = list[dict[str, Any] | str] | str
+Sets = Source | dict[str, Any]
 
 # Records checked before the model loads, and the time that may take. The rest are checked when they are loaded.
 _STARTUP_RECORDS, _STARTUP_SECONDS = 20_000, 3.0
@@ -33,6 +40,8 @@ class ImageDataModule(LightningDataModule):
     Each split is a data file, a folder or glob of them, or a Hugging Face dataset as ``name@split``. A list of these is
     mixed, by weight if they are written as ``{path: ..., weight: ...}``. In Python a split may also be a list of
     records as dicts, a list of samples, or a ``datasets.Dataset``.
+
+    The held-out splits may be sets by name, each scored apart: ``{mmmu: a.jsonl, ocr: {path: b.jsonl, rewards: ...}}``.
 
     Args:
         train: The training records.
@@ -50,15 +59,20 @@ class ImageDataModule(LightningDataModule):
         shuffle: Whether the training records come in a new order each epoch.
         num_workers: Processes that decode and resize media ahead of the step.
         on_bad_record: Stop the run, or skip the record with a warning and count it.
+        group_by: A column of the held-out records. Each of its values gets scores of its own.
+        media_checks: Also score the held-out records with their media hidden (black), or their frames shuffled.
         qwen_vl_utils: Take a Qwen model's image sizes and video frames from qwen-vl-utils, as at inference.
     """
+
+    # The options that a named set may have for itself.
+    _SET_OPTIONS: tuple[str, ...] = ("media_root", "columns", "encoding", "system_prompt", "prompt_template")
 
     def __init__(
         self,
         train: Source | None = None,
-        val: Source | None = None,
-        test: Source | None = None,
-        predict: Source | None = None,
+        val: Sets | None = None,
+        test: Sets | None = None,
+        predict: Sets | None = None,
         *,
         media_root: str | None = None,
         columns: dict[str, str | None] | None = None,
@@ -71,6 +85,8 @@ class ImageDataModule(LightningDataModule):
         shuffle: bool = True,
         num_workers: int = 2,
         on_bad_record: Literal["stop", "skip"] = "stop",
+        group_by: str | None = None,
+        media_checks: list[MediaCheck] | None = None,
         qwen_vl_utils: bool = False,
     ) -> None:
         super().__init__()
@@ -88,19 +104,75 @@ class ImageDataModule(LightningDataModule):
         self.num_workers = num_workers
         require(on_bad_record in ("stop", "skip"), f"on_bad_record must be stop or skip, got {on_bad_record!r}.")
         self.skip_bad = on_bad_record == "skip"
+        self.group_by = group_by
+        self.media_checks = list(dict.fromkeys(media_checks or []))
+        require(
+            set(self.media_checks) <= set(get_args(MediaCheck)),
+            f"media_checks must be a list of hidden, shuffled or both, got {media_checks!r}.",
+        )
         self.qwen_vl_utils = qwen_vl_utils
         self.clip_reader: ClipReader | None = None
         self.samples: dict[str, Sequence[Sample]] = {}
         self._loaders: WeakSet[PromptLoader] = WeakSet()
+        self._set = EvalSet(group_by=group_by)
+        self._sets: dict[str, list[Self]] = {}
 
     def setup(self, stage: str) -> None:
         needed = _SPLITS[stage][0]
         require(self.sources[needed] is not None, f"There is no data to {stage} on. Set --data.{needed}.")
+        require(
+            "shuffled" not in self.media_checks or self.clip_reader is not None,
+            "media_checks has shuffled, but only a video has frames to shuffle. Use --data VideoDataModule, or hidden.",
+        )
         for split in _SPLITS[stage]:
-            if self.sources[split] is not None and split not in self.samples:
-                samples = self._read(split)
-                self._check_records(samples)
-                self.samples[split] = samples
+            if self.sources[split] is not None and split not in self._sets:
+                sets = self._sets_of(split)
+                for each in sets:
+                    samples = each._read(split)
+                    each._check_records(samples)
+                    each.samples[split] = samples
+                if split in ("val", "test"):
+                    self._check_categories(sets, split)
+                self._sets[split] = sets
+
+    def _sets_of(self, split: str) -> list[Self]:
+        """For each named set, a copy that has its source and its options. Without names, this DataModule alone."""
+        if not is_named(source := self.sources[split]):
+            return [self]
+        require(split != "train", "train takes no names. To mix datasets, list them: [a.jsonl, b.jsonl].")
+        require(len(source) > 0, f"{split} names no set. Write it as {{mmmu: a.jsonl, mathvista: b.json}}.")
+        sets = []
+        for name, entry in source.items():
+            own = copy(self)
+            try:
+                path, own._set, options = parse_set(name, entry, self._SET_OPTIONS, self.group_by)
+                own.sources, own.samples = {split: path}, {}
+                own._override(options)
+            except ConfigError as error:
+                raise ConfigError(f"The set {name!r} of {split}: {error}") from error
+            sets.append(own)
+        return sets
+
+    def _override(self, options: dict[str, Any]) -> None:
+        for name in options.keys() & {"media_root", "encoding", "system_prompt", "prompt_template"}:
+            require(isinstance(options[name], str | PathLike | None), f"its {name} must be text, got {options[name]!r}.")
+        self.media_root = options.get("media_root", self.media_root)
+        self.columns = Columns(options.get("columns", self.columns)).mapping
+        self.encoding = options.get("encoding", self.encoding)
+        self.formatter = PromptFormatter(
+            options.get("system_prompt", self.formatter.system_prompt),
+            options.get("prompt_template", self.formatter.template),
+        )
+
+    def _check_categories(self, sets: list[Self], split: str) -> None:
+        """Benchmarks name their columns differently, so the DataModule's own ``group_by`` need not fit them all."""
+        grouped = [(each, each._set.group_by) for each in sets if each._set.group_by is not None]
+        lacking = [(each, why) for each, name in grouped if (why := missing_column(each.samples[split], name))]
+        for each, why in lacking:
+            problem = f"For group_by, the records of {each._set.name or split} have {why}"
+            require(each._set.group_by == self.group_by and len(lacking) < len(grouped), problem)
+            warnings.warn(f"{problem} Give that set its own group_by, or null.", stacklevel=1)
+            each._set = replace(each._set, group_by=None)
 
     def _read(self, split: str) -> Sequence[Sample]:
         options = {"columns": self.columns, "encoding": self.encoding, "fetch_urls": self.fetch_urls}
@@ -131,25 +203,41 @@ class ImageDataModule(LightningDataModule):
         return PromptDataset(samples, self.formatter, preparer, self.skip_bad, self.clip_reader, self.fetch_urls)
 
     def train_dataloader(self) -> PromptLoader:
-        return self._loader("train")
+        dataset = self._dataset(self.samples["train"], self._preparer("train_preparer", "preparer"))
+        return self._open(PromptLoader, dataset, training=True)
 
     def val_dataloader(self) -> PromptLoader | list[PromptLoader]:
-        return self._loader("val") if "val" in self.samples else []
+        return self._held_out("val") if "val" in self._sets else []
 
-    def test_dataloader(self) -> PromptLoader:
-        return self._loader("test")
+    def test_dataloader(self) -> PromptLoader | list[PromptLoader]:
+        return self._held_out("test")
 
-    def predict_dataloader(self) -> PromptLoader:
-        return self._loader("predict")
+    def predict_dataloader(self) -> PromptLoader | list[PromptLoader]:
+        return self._held_out("predict")
 
-    def _loader(self, split: str) -> PromptLoader:
-        module, training = self.trainer and self.trainer.lightning_module, split == "train"
-        preparer: Any = (training and getattr(module, "train_preparer", None)) or getattr(module, "preparer", None)
-        if self.trainer is None or preparer is None:
-            raise ConfigError("Prompts are prepared for a model, so give this DataModule to a Trainer with one.")
-        dataset = self._dataset(self.samples[split], preparer)
+    def _held_out(self, split: str) -> PromptLoader | list[PromptLoader]:
+        """A loader for each set, and another for each of its media checks."""
+        checks, loaders = [] if split == "predict" else self.media_checks, []
+        for each in self._sets[split]:
+            dataset = each._dataset(each.samples[split], self._preparer("preparer"))
+            for media in (None, *checks):
+                own = CheckedDataset(**vars(dataset), media=media) if checks else dataset
+                loaders.append(self._open(SetLoader, own, training=False))
+                loaders[-1].of = replace(each._set, media=media)
+        for loader in loaders:
+            loader.keeps_workers = len(loaders) == 1  # or a suite of benchmarks would leave dozens of them idle
+        return loaders[0] if len(loaders) == 1 else loaders
+
+    def _preparer(self, *names: str) -> Any:
+        module = self.trainer and self.trainer.lightning_module
+        preparer = next(filter(None, (getattr(module, name, None) for name in names)), None)
+        require(preparer is not None, "Prompts are prepared for a model, so give this DataModule to a Trainer with one.")
+        return preparer
+
+    def _open(self, kind: type[PromptLoader], dataset: PromptDataset, training: bool) -> Any:
+        assert self.trainer is not None
         size = self.batch_size if training else self.val_batch_size
-        loader = PromptLoader(dataset, self.trainer, size, training, training and self.shuffle, self.num_workers)
+        loader = kind(dataset, self.trainer, size, training, training and self.shuffle, self.num_workers)
         self._loaders.add(loader)
         return loader
 

@@ -1,5 +1,6 @@
 """The DataModule for videos, images and text."""
 
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any, Literal
 
@@ -7,8 +8,10 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from mmrl.utils.errors import require
 
-from .image import ImageDataModule, Source
+from .image import ImageDataModule, Sets, Source
 from .media.load_video import ClipReader
+
+_FRAME_OPTIONS = ("num_frames", "fps", "max_frames", "max_pixels", "frame_rate")
 
 
 class VideoDataModule(ImageDataModule):
@@ -30,12 +33,14 @@ class VideoDataModule(ImageDataModule):
         decode_timeout: Seconds that each decoder may spend on one video.
     """
 
+    _SET_OPTIONS = (*ImageDataModule._SET_OPTIONS, *_FRAME_OPTIONS)
+
     def __init__(
         self,
         train: Source | None = None,
-        val: Source | None = None,
-        test: Source | None = None,
-        predict: Source | None = None,
+        val: Sets | None = None,
+        test: Sets | None = None,
+        predict: Sets | None = None,
         *,
         num_frames: int | None = None,
         fps: float | None = None,
@@ -63,8 +68,17 @@ class VideoDataModule(ImageDataModule):
         )
         self._with_decord = decoder == "auto" and find_spec("decord") is not None
 
+    def _override(self, options: dict[str, Any]) -> None:
+        super()._override(options)
+        own = {name: options[name] for name in _FRAME_OPTIONS if name in options}
+        require(None in (own.get("num_frames"), own.get("fps")), "num_frames and fps both choose the frames. Keep one.")
+        # Either of the two takes the place of both.
+        cleared: dict[str, Any] = {"num_frames": None, "fps": None} if own.keys() & {"num_frames", "fps"} else {}
+        assert self.clip_reader is not None
+        self.clip_reader = replace(self.clip_reader, **cleared | own)
+
     def setup(self, stage: str) -> None:
-        if not self.samples:
+        if not self._sets:
             rank_zero_info(
                 f"Video decoder: {'decord, with PyAV for what it cannot read' if self._with_decord else 'PyAV'}"
             )

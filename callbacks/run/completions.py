@@ -9,6 +9,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from mmrl.records.prompt import PromptBatch
 from mmrl.records.rollouts import Rollouts
+from mmrl.training.scores import Outcome
 from mmrl.utils.formats import FORMAT_VERSION
 
 
@@ -26,19 +27,19 @@ class CompletionsLog(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *_: Any, **__: Any
     ) -> None:
-        self._log(trainer, "train", outputs["rollouts"])
+        self._log(trainer, "train", outputs)
         self._list_skipped(trainer, pl_module, "train", batch)
 
     def on_validation_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *_: Any, **__: Any
     ) -> None:
-        self._log(trainer, "val", outputs["rollouts"])
+        self._log(trainer, "val", outputs)
         self._list_skipped(trainer, pl_module, "val", batch)
 
     def on_test_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *_: Any, **__: Any
     ) -> None:
-        self._log(trainer, "test", outputs["rollouts"])
+        self._log(trainer, "test", outputs)
         self._list_skipped(trainer, pl_module, "test", batch)
 
     def on_predict_batch_end(
@@ -58,7 +59,8 @@ class CompletionsLog(Callback):
             lines = [{"step": trainer.global_step, "split": split, "message": message} for _, message in new]
             self._append("skipped.jsonl", lines)
 
-    def _log(self, trainer: Trainer, split: str, rollouts: Rollouts | None) -> None:
+    def _log(self, trainer: Trainer, split: str, outputs: dict[str, Any]) -> None:
+        rollouts: Rollouts | None = outputs.get("scored", outputs["rollouts"])
         if rollouts is None or rollouts.sampling.recorded or not self.writes:
             return
         rewards = {name: scores.tolist() for name, scores in rollouts.rewards.items()}
@@ -82,6 +84,9 @@ class CompletionsLog(Callback):
                     "truncated": truncated[row],
                 }
             )
+        for outcome, rows in zip(outputs.get("outcomes", ()), rollouts.groups().values(), strict=False):
+            for place, row in enumerate(rows):
+                lines[row] |= _held_out_fields(split, outcome, place)
         self._append("completions.jsonl", lines)
 
     def _append(self, name: str, lines: list[dict[str, Any]]) -> None:
@@ -90,6 +95,16 @@ class CompletionsLog(Callback):
         with (self.folder / name).open("a", encoding="utf-8", errors="backslashreplace") as file:
             for line in lines:
                 print(json.dumps({**line, "format_version": FORMAT_VERSION}, ensure_ascii=False), file=file)
+
+
+def _held_out_fields(split: str, outcome: Outcome, place: int) -> dict[str, Any]:
+    return {
+        "split": f"{split}_{outcome.media}" if outcome.media else split,
+        "set": outcome.set or None,
+        "categories": outcome.categories,
+        "correct": outcome.correct[place],
+        **({"vote": outcome.votes[place]} if outcome.votes else {}),
+    }
 
 
 def _or_null(score: float) -> float | None:

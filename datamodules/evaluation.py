@@ -1,0 +1,68 @@
+"""Loads a held-out set, as it is or with its media altered, which shows whether the model still looks at them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from mmrl.records.clip import Clip
+from mmrl.records.prompt import PromptBatch
+from mmrl.records.sample import Sample
+from mmrl.training.sets import EvalSet, MediaCheck, SetBatch
+from mmrl.utils.errors import MMRLError, RecordError
+from mmrl.utils.seeds import generator
+
+from .loader import PromptLoader
+from .prompts import PromptDataset
+
+
+@dataclass
+class CheckedDataset(PromptDataset):
+    """One side of a media check. A record that the change would leave as it is gives None, and is not sampled."""
+
+    media: MediaCheck | None = None
+
+    def __getitem__(self, index: int) -> Any:
+        try:
+            sample = self.samples[index]
+            if self.media and not (sample.videos or (sample.images and self.media == "hidden")):
+                return None
+            # The two sides are paired by their origin.
+            sample, images, clips = self.load(replace(sample, origin=sample.origin or f"record {index + 1}"))
+            if self.media == "hidden":
+                images = [Image.new("RGB", image.size) for image in images]
+                clips = [replace(clip, frames=np.zeros_like(clip.frames)) for clip in clips]
+            elif self.media == "shuffled":
+                if all(len(clip) < 2 for clip in clips):
+                    return None
+                clips = [_shuffled(clip, sample) for clip in clips]
+            assert self.preparer is not None
+            return self.preparer(sample, images, clips)
+        except MMRLError as error:
+            return None if self.media and isinstance(error, RecordError) else error  # the other side reports it
+
+
+def _shuffled(clip: Clip, sample: Sample) -> Clip:
+    """The timestamps stay in order, or they would give it away. The same in every run, so that runs compare."""
+    stream, order = generator(0, "shuffled", sample.id), torch.arange(len(clip))
+    while len(clip) > 1 and bool((order.diff() == 1).all()):
+        order = torch.randperm(len(clip), generator=stream)
+    return replace(clip, frames=clip.frames[order.numpy()])
+
+
+class SetLoader(PromptLoader):
+    """Marks each batch with its set."""
+
+    of = EvalSet()
+    keeps_workers = True
+
+    def __iter__(self) -> Iterator[PromptBatch]:
+        try:
+            for batch in super().__iter__():
+                yield SetBatch(batch, self.of)
+        finally:
+            if not self.keeps_workers:
+                self.close()
