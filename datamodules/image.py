@@ -155,7 +155,9 @@ class ImageDataModule(LightningDataModule):
 
     def _override(self, options: dict[str, Any]) -> None:
         for name in options.keys() & {"media_root", "encoding", "system_prompt", "prompt_template"}:
-            require(isinstance(options[name], str | PathLike | None), f"its {name} must be text, got {options[name]!r}.")
+            require(
+                isinstance(options[name], str | PathLike | None), f"its {name} must be text, got {options[name]!r}."
+            )
         self.media_root = options.get("media_root", self.media_root)
         self.columns = Columns(options.get("columns", self.columns)).mapping
         self.encoding = options.get("encoding", self.encoding)
@@ -231,7 +233,9 @@ class ImageDataModule(LightningDataModule):
     def _preparer(self, *names: str) -> Any:
         module = self.trainer and self.trainer.lightning_module
         preparer = next(filter(None, (getattr(module, name, None) for name in names)), None)
-        require(preparer is not None, "Prompts are prepared for a model, so give this DataModule to a Trainer with one.")
+        require(
+            preparer is not None, "Prompts are prepared for a model, so give this DataModule to a Trainer with one."
+        )
         return preparer
 
     def _open(self, kind: type[PromptLoader], dataset: PromptDataset, training: bool) -> Any:

@@ -25,7 +25,7 @@ def parse_set(name: Any, entry: Any, keys: Sequence[str], group_by: str | None) 
     """A set's source, how it is scored, and those of the DataModule's options, ``keys``, that it sets for itself."""
     require(
         isinstance(name, str) and bool(name.strip()) and "/" not in name and name != "reward",
-        f"{name!r} cannot name a set, since it becomes part of a metric's name. Use text without a slash, such as mmmu.",
+        f"{name!r} cannot name a set, which becomes part of a metric's name. Use text without a slash, such as mmmu.",
     )
     described = isinstance(entry, Mapping) and not hasattr(entry, "with_format")
     options = dict(entry) if described else {"path": entry}
@@ -33,7 +33,9 @@ def parse_set(name: Any, entry: Any, keys: Sequence[str], group_by: str | None) 
     for key in options:
         require(key in known, f"it has the key {key!r}.{suggestion(str(key), known)} It may have {', '.join(known)}.")
     source = options.pop("path", None)
-    require(source is not None, f"it has no path. Write it as {{{name}: {{path: a.jsonl}}}}, or as {{{name}: a.jsonl}}.")
+    require(
+        source is not None, f"it has no path. Write it as {{{name}: {{path: a.jsonl}}}}, or as {{{name}: a.jsonl}}."
+    )
     rewards, pass_reward = options.pop("rewards", None), options.pop("pass_reward", None)
     require(rewards is not None or pass_reward is None, "it has a pass_reward, but no rewards of its own. List them.")
     group_by = options.pop("group_by", group_by)

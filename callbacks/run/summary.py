@@ -2,7 +2,13 @@
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-_HEADLINES = {"val/pass@1": "accuracy", "val/reward": "reward"}
+_HEADLINES = {
+    "val/pass@1": "accuracy",
+    "val/pass@1_hidden": "accuracy with the media hidden",
+    "val/pass@1_shuffled": "accuracy with the frames shuffled",
+    "val/reward": "reward",
+    "val/loss": "loss",
+}
 
 
 class RunSummary(Callback):

@@ -24,6 +24,11 @@ def render(template: str, **values: Any) -> str:
     return _UNSEEN.sub(lambda found: ascii(found[0])[1:-1], page)
 
 
+def printable(text: str) -> str:
+    """One line with its control characters escaped, so that a record's text cannot drive a terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
 def write_whole(path: Path, text: str) -> None:
     """Replace a file in one step, so that a reader never finds half of it."""
     with atomic_write(path) as temporary:

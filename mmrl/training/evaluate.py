@@ -7,6 +7,7 @@ from typing import Any
 from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Rollouts
 from mmrl.rewards.extract import final_answer
+from mmrl.rewards.runtime.completions import restore_tags
 from mmrl.rewards.scoring import RewardSet
 from mmrl.training.collect import Batch, prompts_of
 from mmrl.training.loop import Loop
@@ -78,6 +79,8 @@ class Evaluator:
             if rewards and prompts:
                 loop.mark_progress(rollouts)
                 rewards(rollouts, loop.policy.adapter.tokenizer)
+            else:
+                restore_tags(rollouts, loop.policy.adapter.tokenizer)
         loop.policy.forget_features()
         return loop.ranks.join(rollouts) or None
 
