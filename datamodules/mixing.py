@@ -13,7 +13,8 @@ from .layouts.fields import Columns, fold
 from .layouts.templates import PromptFormatter
 from .samples import LazySamples, read_samples
 
-_KEYS = ("path", "weight", "media_root", "columns", "encoding", "system_prompt", "prompt_template")
+_TEXT_KEYS = ("path", "media_root", "encoding", "system_prompt", "prompt_template")
+_KEYS = (*_TEXT_KEYS, "weight", "columns", "answer_index_base", "continue_final_message")
 _MAX_EPOCH_RECORDS = 100_000_000
 
 
@@ -99,7 +100,7 @@ def _check(entry: dict[str, Any], split: str) -> None:
             f"A dataset in {split} has the key {key!r}.{suggestion(str(key), _KEYS)} It may have {', '.join(_KEYS)}.",
         )
         require(
-            key in ("weight", "columns")
+            key not in _TEXT_KEYS
             or isinstance(value, str | os.PathLike | None)
             or (key == "path" and (isinstance(value, list | tuple) or hasattr(value, "with_format"))),
             f"A dataset in {split} has {value!r:.60} as its {key}, which must be text.",

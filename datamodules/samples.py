@@ -12,6 +12,7 @@ from mmrl.utils.errors import ConfigError, RecordError, require, suggestion
 
 from .layouts.convert import to_sample
 from .layouts.fields import Columns, Fields, fold
+from .layouts.shard import Shard
 from .media.locate import MediaResolver
 from .readers.resolve import Records, find_records
 
@@ -47,16 +48,17 @@ class BadRecord(RecordError):
 class Samples(LazySamples):
     """The records of one dataset, shard after shard."""
 
-    def __init__(self, shards: list[tuple[Records, MediaResolver]], columns: Columns) -> None:
+    def __init__(self, shards: list[tuple[Records, MediaResolver]], columns: Columns, **options: Any) -> None:
         self.shards, self.columns = shards, columns
+        self._settings = [Shard(records, media, **options) for records, media in shards]
         self.starts = list(accumulate((len(records) for records, _ in shards), initial=0))
 
     def __len__(self) -> int:
         return self.starts[-1]
 
-    def _locate(self, index: int) -> tuple[Records, MediaResolver, int]:
+    def _locate(self, index: int) -> tuple[Records, Shard, int]:
         shard = bisect_right(self.starts, index) - 1
-        return *self.shards[shard], index - self.starts[shard]
+        return self.shards[shard][0], self._settings[shard], index - self.starts[shard]
 
     def _fields(self, index: int) -> Fields:
         records, _, place = self._locate(index)
@@ -65,13 +67,15 @@ class Samples(LazySamples):
         return Fields(record, self.columns)
 
     def read(self, index: int) -> Sample:
-        records, media, place = self._locate(index)
+        records, shard, place = self._locate(index)
         origin = records.origin(place)
         try:
             fields = self._fields(index)
-            own_id = fields.find("id")[1]
-            origin += "" if own_id is None else f" (id {own_id!r:.100})"
-            sample = to_sample(fields, media)
+            try:
+                sample = to_sample(fields, shard)
+            finally:  # a layout may find the id, and an error should name it too
+                own_id = fields.find("id")[1]
+                origin += "" if own_id is None else f" (id {own_id!r:.100})"
         except RecordError as error:
             raise BadRecord(origin, str(error)) from None
         sample.id, sample.origin = str(index + 1 if own_id is None else own_id), origin
@@ -109,6 +113,8 @@ def read_samples(
     columns: Mapping[str, str | None] | None = None,
     encoding: str | None = None,
     fetch_urls: bool = False,
+    answer_index_base: int | None = None,
+    continue_final_message: bool = False,
 ) -> Sequence[Sample]:
     """A dataset as a lazy sequence of samples, with its layout found from its fields. Media are not decoded.
 
@@ -120,12 +126,19 @@ def read_samples(
         columns: Your own column for each role that has one, such as ``{"prompt": "query", "answer": "label"}``.
         encoding: The encoding of a text file that has no byte-order mark and is not in UTF-8.
         fetch_urls: Let media be URLs. A DataModule with the same option downloads them.
+        answer_index_base: Where the answer to a multiple-choice question is a bare number, the first option's: 0 or 1.
+        continue_final_message: Have the model go on from an assistant turn that closes a prompt.
     """
     name, mapped = os.fspath(path) if isinstance(path, str | os.PathLike) else "the dataset", Columns(columns)
     root = None if media_root is None else Path(media_root).expanduser()
     require(root is None or os.path.isdir(root), f"media_root is {root}, which is not a folder. Correct its path.")
     shards = find_records(path, mapped, encoding)
-    samples = Samples([(each, MediaResolver((root or base).absolute(), fetch_urls)) for each, base in shards], mapped)
+    samples = Samples(
+        [(each, MediaResolver((root or base).absolute(), fetch_urls, root is None)) for each, base in shards],
+        mapped,
+        answer_index_base=answer_index_base,
+        continue_final_message=continue_final_message,
+    )
     require(len(samples) > 0, f"{name} has no records.")
     samples.check_mapping(name)
     return samples

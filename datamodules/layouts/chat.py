@@ -14,16 +14,27 @@ from ..limits import MAX_PROMPT_CHARACTERS
 from ..warn_once import warn_once
 from .fields import as_list, fold, holds_value
 
-_MARK = re.compile(r"<(image|video)>")
+_KINDS = ("image", "video")
+# One backslash makes a mark text. Two are LaTeX's line break.
+_MARK = re.compile(r"((?<!\\)\\)?<(image|video)>")
 _TYPES = ("image", "image_url", "video", "text")
 _ROLES = {"human": "user", "gpt": "assistant"}
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 
 
-def split_at_marks(text: str) -> list[dict[str, str]]:
-    """Text with ``<image>`` and ``<video>`` marks, as parts."""
-    pieces = enumerate(_MARK.split(text))
-    return [{"type": piece} if index % 2 else {"type": "text", "text": piece} for index, piece in pieces if piece]
+def split_at_marks(text: str, kinds: tuple[str, ...] = _KINDS) -> list[dict[str, str]]:
+    """Text with ``<image>`` and ``<video>`` marks, as parts. A mark of another kind stays text."""
+    parts, pending, end = [], [], 0
+    for mark in _MARK.finditer(text):
+        pending.append(text[end : mark.start()])
+        end = mark.end()
+        if mark[1] or mark[2] not in kinds:
+            pending.append(f"<{mark[2]}>")
+        else:
+            parts += [{"type": "text", "text": "".join(pending)}, {"type": mark[2]}]
+            pending = []
+    parts.append({"type": "text", "text": "".join([*pending, text[end:]])})
+    return [part for part in parts if part.get("text") != ""]
 
 
 def composed(text: str) -> str:
@@ -90,33 +101,36 @@ class Chat:
         messages: All up to the last one of the user's.
         reply: The assistant turns after it.
         media: The sources that content parts themselves hold, by kind, each with the part's other keys.
+        marks: The kinds of media whose marks in a text stand for one.
     """
 
     messages: list[Message] = field(default_factory=list)
     reply: Reply = field(default_factory=Reply)
     media: dict[str, list[Any]] = field(default_factory=lambda: {"image": [], "video": []})
+    marks: tuple[str, ...] = _KINDS
 
     @classmethod
-    def read(cls, prompt: Any) -> "Chat":
+    def read(cls, prompt: Any, marks: tuple[str, ...] = _KINDS) -> "Chat":
         turns, reply = split_reply(prompt)
-        chat = cls(reply=reply)
+        chat = cls(reply=reply, marks=marks)
         if not any(role == "user" for role, _ in turns):
             raise RecordError("the prompt has no message with the role 'user'. Add one.")
         for role, content in turns:
             # An earlier assistant turn may be a number or a box, as the last may.
             is_value = role == "assistant" and all(isinstance(each, int | float) for each in as_list(content))
             given = [str(content)] if is_value and content is not None else as_list(content)
-            parts = [each for part in given for each in chat._parts(part)]
+            parts = [each for part in given for each in chat.parts_of(part)]
             chat.messages.append({"role": role, "content": parts or [{"type": "text", "text": ""}]})
         return chat
 
-    def _parts(self, part: Any) -> list[dict[str, str]]:
+    def parts_of(self, part: Any) -> list[dict[str, str]]:
+        """Text or a part, in any trainer's form, as parts. Its media are kept in ``media``."""
         part = {"type": "text", "text": part} if isinstance(part, str) else part
         # A table gives every part the keys of all parts, and qwen-vl-utils lets a part go without its type.
         given = {key: value for key, value in part.items() if value is not None} if isinstance(part, Mapping) else {}
         kind = str(given.pop("type", None) or next((key for key in _TYPES if key in given), None)).removesuffix("_url")
         if kind == "text" and isinstance(part.get("text"), str):
-            return split_at_marks(_checked(part["text"]))
+            return split_at_marks(_checked(part["text"]), self.marks)
         if kind not in self.media:
             raise RecordError(
                 f"a message holds {part!r:.80}. Its content must be text, or parts of type text, image or video."
@@ -138,19 +152,51 @@ class Chat:
     def count(self, kind: str) -> int:
         return sum(1 for _ in self.parts(kind))
 
+    def _last_asked(self) -> list[dict[str, str]]:
+        return next(message for message in reversed(self.messages) if message["role"] == "user")["content"]
+
+    def last_question(self) -> str:
+        """The text of the user's last message."""
+        return "".join(part.get("text", f"<{part['type']}>") for part in self._last_asked())
+
+    def extend_question(self, text: str) -> None:
+        self._insert(len(self._last_asked()), text)
+
+    def precede_question(self, text: str) -> None:
+        """After any media that open the message."""
+        content = self._last_asked()
+        self._insert(next((index for index, part in enumerate(content) if "text" in part), len(content)), text)
+
+    def _insert(self, at: int, text: str) -> None:
+        # Joined into one part, since some chat templates put a space or a line break between parts.
+        content = self._last_asked()
+        parts, content[:] = [*content[:at], *self.parts_of(text), *content[at:]], []
+        for part in parts:
+            if content and "text" in part and "text" in content[-1]:
+                content[-1]["text"] += part["text"]
+            else:
+                content.append(part)
+
+    def put_first(self, parts: list[dict[str, str]]) -> None:
+        """Ahead of the first user text."""
+        next(message for message in self.messages if message["role"] == "user")["content"][:0] = parts
+
     def place(self, counts: dict[str, int]) -> None:
         """Check the marks against the media. With no marks at all, put the media ahead of the first user text."""
         marks = {kind: self.count(kind) for kind in counts}
         if not any(marks.values()):
-            first = next(message for message in self.messages if message["role"] == "user")
-            first["content"][:0] = [{"type": kind} for kind, count in counts.items() for _ in range(count)]
+            self.put_first([{"type": kind} for kind, count in counts.items() for _ in range(count)])
             return
         for kind, count in counts.items():
             if marks[kind] != count:
                 raise RecordError(
                     f"the prompt has {marks[kind]} <{kind}> mark(s), but the record lists {count} {kind}(s). "
-                    "Give one mark for each, or none at all."
+                    "Give one mark for each, or none at all." + _as_text_fix(kind) * (count == 0)
                 )
+
+
+def _as_text_fix(kind: str) -> str:
+    return f" To keep <{kind}> as text, put a backslash before it, or set --data.columns '{{{kind}s: null}}'."
 
 
 def _keys(message: Any) -> tuple[str, str] | None:

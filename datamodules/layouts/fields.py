@@ -1,6 +1,7 @@
 """Which of a record's fields plays which role."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from mmrl.utils.errors import RecordError, require, suggestion
@@ -13,7 +14,9 @@ FIELDS = {
     "rejected": ("rejected", "rejected_response", "rejected_messages"),
     "images": ("images", "image"),
     "videos": ("videos", "video"),
-    "options": ("options",),
+    "options": ("options", "choices", "candidates"),
+    "hint": (),  # in some datasets a hint gives the answer away
+    "system": ("system",),
     "id": ("id", "problem_id"),
     # Not `start` and `end`: in temporal grounding those are the answer, which a video trimmed to them gives away.
     "video_start": ("video_start",),
@@ -36,6 +39,13 @@ def holds_value(value: Any) -> bool:
 
 def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def as_number(value: Any) -> Any:
+    """In CSV a number is text."""
+    with suppress(ValueError):
+        return float(value.replace(",", ".")) if isinstance(value, str) else value
+    return value
 
 
 class Columns:
@@ -73,11 +83,22 @@ class Columns:
 
 
 class Fields:
-    """One record, whose fields are found in any letter case."""
+    """One record, whose fields are found in any letter case.
+
+    Attributes:
+        used: Fields that a layout has read, beside those that play a role.
+        media_columns: Further fields that hold media, which rewards do not get.
+        added: Columns that a layout has worked out, such as a category.
+        listed: The options, where a layout has found them in the question itself.
+    """
 
     def __init__(self, record: Mapping[str, Any], columns: Columns) -> None:
         self.record, self.columns = record, columns
         self.provided: dict[str, tuple[str, Any]] = {}
+        self.used: set[str] = set()
+        self.media_columns: set[str] = set()
+        self.added: dict[str, Any] = {}
+        self.listed: dict[str, str] = {}
         self.spellings: dict[str, list[str]] = {}
         for name in record:
             self.spellings.setdefault(fold(name), []).append(name)
@@ -102,6 +123,24 @@ class Fields:
         """For a layout: give a role the value that it has made from the field ``name``, unless the user mapped it."""
         if over_mapping or role not in self.columns.mapping:
             self.provided[role] = name, value
+
+    def fall_back(self, role: str, name: str, value: Any) -> None:
+        """As ``provide``, where no other field plays the role."""
+        if value is not None and self.lacks(role):
+            self.provide(role, name, value)
+
+    def lacks(self, role: str) -> bool:
+        """Whether no field plays a role, and the user has not spoken for it."""
+        return role not in self.columns.mapping and self.find(role)[0] is None
+
+    def is_spare(self, name: str) -> bool:
+        """Whether the user has given a column no role."""
+        return fold(name) not in self.columns.taken
+
+    def has_only_text(self) -> bool:
+        """Whether the prompt is text, and no field gives the place of an image or a video."""
+        has_media = any(self.get(name) is not None for name in ("path", "video_path")) or self.find("images")[0]
+        return isinstance(self.find("prompt")[1], str) and self.lacks("videos") and not has_media
 
     def find(self, role: str) -> tuple[str | None, Any]:
         """The field that plays a role, and its value."""

@@ -7,6 +7,7 @@ from typing import Any
 from mmrl.records.sample import Response
 from mmrl.utils.errors import RecordError
 
+from ..warn_once import warn_once
 from .chat import Reply, is_chat, split_reply
 from .fields import Fields
 
@@ -31,6 +32,30 @@ def implicit_prompt(fields: Fields) -> None:
             fields.provide(role, role, side[end:].lstrip(), over_mapping=True)
 
 
+def begun_reply(fields: Fields, closing: Reply, goes_on: bool) -> str:
+    """The closing assistant turn, if it is the start of the reply and not the whole of it.
+
+    Args:
+        fields: The record.
+        closing: The assistant turn that closes its prompt.
+        goes_on: Whether the user has asked for such turns to be continued.
+    """
+    name, text = fields.find("prompt")[0], closing.text
+    if not text.strip() or name == "query":
+        return ""
+    is_open = any(text.rfind(f"<{tag}>") > text.rfind(f"</{tag}>") for tag in ("think", "answer"))
+    has_rest = fields.find("answer")[0] is not None or fields.find("response")[0] is not None
+    if goes_on:  # a turn that is the record's only reference must stay out of the prompt
+        return text if is_open or has_rest or name == "prompt" else ""
+    if not ((is_open and (has_rest or text.rstrip().endswith(">"))) or (name == "prompt" and has_rest)):
+        return ""
+    warn_once(
+        "A prompt ends with an assistant turn that begins the reply, and the model is not given that turn. "
+        "To have it go on from there, set --data.continue_final_message true."
+    )
+    return text
+
+
 def read_responses(fields: Fields, closing: Reply, begun: str = "") -> list[Response]:
     """The response that a field holds, or else the prompt's closing turn, and the other side if it is one of a pair.
 
@@ -41,7 +66,9 @@ def read_responses(fields: Fields, closing: Reply, begun: str = "") -> list[Resp
     """
     name, given = fields.find("response")
     is_closing = closing.text and name != "chosen" and "response" not in fields.columns.mapping
-    texts = [closing.text] if is_closing else _texts(given)
+    if begun and given is None:
+        begun = ""  # there is no rest, so the turn is all that could be learnt
+    texts = [closing.text] if is_closing and not begun else _texts(given)
     rejected = _texts(fields.find("rejected")[1]) if texts and _same_prompt(fields, given) else []
     score: float | None = 1.0 if rejected else None
     if not rejected and isinstance(label := fields.get("label"), bool) and "label" not in fields.columns.taken:

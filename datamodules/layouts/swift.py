@@ -3,12 +3,18 @@
 import json
 import re
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 from mmrl.utils.errors import RecordError
 
+from ..media.download import local_copy
+from ..media.load_image import image_size
+from ..media.locate import MediaResolver
 from .chat import Chat
 from .fields import Fields, as_list
+
+_SCALES = {"norm1": 1, "norm_1": 1, "norm1000": 1000, "norm_1000": 1000}
 
 
 def swift_query(fields: Fields) -> None:
@@ -27,9 +33,9 @@ def swift_query(fields: Fields) -> None:
         fields.provide("prompt", name, turns, over_mapping=True)
 
 
-def fill_objects(chat: Chat, objects: Mapping[str, Any]) -> None:
+def fill_objects(chat: Chat, objects: Mapping[str, Any], images: list[Any], media: MediaResolver) -> None:
     """Each placeholder takes the next name or box. A box that is left over is the answer."""
-    left = {"<ref-object>": iter(as_list(objects.get("ref"))), "<bbox>": iter(as_list(objects.get("bbox")))}
+    left = {"<ref-object>": iter(as_list(objects.get("ref"))), "<bbox>": iter(_in_pixels(objects, images, media))}
 
     def fill(mark: re.Match[str]) -> str:
         if (value := next(left[mark[0]], None)) is None:
@@ -42,3 +48,24 @@ def fill_objects(chat: Chat, objects: Mapping[str, Any]) -> None:
         chat.reply.content = re.sub("|".join(left), fill, chat.reply.content)
     elif chat.reply.content is None and objects.get("ref") and (boxes := list(left["<bbox>"])):
         chat.reply.content = boxes[0] if len(boxes) == 1 else boxes
+
+
+def _in_pixels(objects: Mapping[str, Any], images: list[Any], media: MediaResolver) -> list[Any]:
+    """The boxes and points in the pixels of the image that ``image_id`` names for each, or else of the first."""
+    boxes, kind = as_list(objects.get("bbox")), objects.get("bbox_type") or "real"
+    if kind == "real" or not boxes:
+        return boxes
+    if not isinstance(kind, str) or kind not in _SCALES:
+        raise RecordError(f"its bbox_type is {kind!r:.40}. Write real for pixels, or norm1 for a scale of 0 to 1.")
+    owners, scaled = as_list(objects.get("image_id")), []
+    size_of = cache(lambda owner: image_size(local_copy(media.image(images[owner]))))
+    for index, box in enumerate(boxes):
+        owner = owners[index] if index < len(owners) else 0
+        if not isinstance(owner, int) or not 0 <= owner < len(images):
+            raise RecordError(f"its boxes are in {kind}, but it has no image {owner!r:.20} to scale them to. Add it.")
+        is_box = isinstance(box, list) and len(box) in (2, 4) and all(isinstance(each, int | float) for each in box)
+        if not is_box or not all(abs(each) < 1.5 * _SCALES[kind] for each in box):
+            raise RecordError(f"{box!r:.60} is no box or point in {kind}. Correct it, or its bbox_type.")
+        pixels = [round(each * size_of(owner)[axis % 2] / _SCALES[kind], 2) for axis, each in enumerate(box)]
+        scaled.append([int(each) if each == int(each) else each for each in pixels])
+    return scaled

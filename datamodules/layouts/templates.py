@@ -17,6 +17,8 @@ from .chat import split_at_marks
 _EXAMPLE = "It is Jinja, with the prompt as `content`: '{{ content }} Answer with one word.'"
 # A template sees no other column, so that it cannot show the model the answer.
 _COLUMNS = ("problem_type", "data_source")
+_TAG = re.compile("<(?=(?:image|video)>)")
+_HIDDEN = "\ufdd0"  # Unicode keeps it for a program's own use
 
 
 @cache
@@ -48,12 +50,17 @@ class PromptFormatter:
         except Exception as error:  # an expression in a template may raise anything
             raise ConfigError(f"prompt_template cannot be used ({brief(error)}). {_EXAMPLE}") from error
 
+    def _rewritten(self, parts: list[dict[str, str]], columns: dict[str, Any]) -> list[dict[str, str]]:
+        # A tag that is only text is hidden meanwhile, or it would come back as a mark.
+        texts = (_TAG.sub(f"<{_HIDDEN}", p["text"]) if "text" in p else f"<{p['type']}>" for p in parts)
+        parts = split_at_marks(self._render("".join(texts), columns))
+        return [{**part, "text": part["text"].replace(_HIDDEN, "")} if "text" in part else part for part in parts]
+
     def __call__(self, sample: Sample) -> Sample:
         messages = list(sample.messages)
         if self.template is not None:
             last = max(index for index, message in enumerate(messages) if message["role"] == "user")
-            content = "".join(part.get("text", f"<{part['type']}>") for part in messages[last]["content"])
-            messages[last] = {"role": "user", "content": split_at_marks(self._render(content, sample.columns))}
+            messages[last] = {"role": "user", "content": self._rewritten(messages[last]["content"], sample.columns)}
         if self.system_prompt and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": [{"type": "text", "text": self.system_prompt}]})
         return replace(sample, messages=messages)

@@ -37,14 +37,15 @@ def reject_url(url: str) -> NoReturn:
 
 def with_local_media(sample: Sample) -> Sample:
     """The sample with each URL replaced by its copy, which rewards and reports can then open too."""
-    return replace(sample, images=_local(sample.images), videos=_local(sample.videos))
+    return replace(sample, images=local_copy(sample.images), videos=local_copy(sample.videos))
 
 
-def _local(source: Any) -> Any:
+def local_copy(source: Any) -> Any:
+    """A source with each URL in it downloaded."""
     if isinstance(source, list):
-        return [_local(each) for each in source]
+        return [local_copy(each) for each in source]
     if isinstance(source, dict):
-        return {key: _local(value) for key, value in source.items()}
+        return {key: local_copy(value) for key, value in source.items()}
     if not is_url(source):
         return source
     return str(cached(f"downloads/{digest(source)}", lambda copy: _download(source, copy)))
@@ -85,14 +86,14 @@ def _download(url: str, copy: Path) -> None:
     except TimeoutError:
         cause = f"it took over the limit of {seconds:g} s"
     except (httpx.HTTPError, httpx.InvalidURL, ValueError, OverflowError) as error:
-        _raise_if_local(task, error)
+        _raise_iflocal_copy(task, error)
         cause = brief(error).removeprefix("ValueError: ")
     except Exception as error:
         raise as_internal_error(task, error) from None
     raise RecordError(f"{url[:200]!r} cannot be downloaded ({cause}). Correct the URL, or remove the record.")
 
 
-def _raise_if_local(task: str, error: BaseException) -> None:
+def _raise_iflocal_copy(task: str, error: BaseException) -> None:
     """Raise an ``InternalError`` if the cause is this machine, on which every URL would fail alike."""
     global _excuses_left
     for cause in _causes(error):

@@ -4,11 +4,11 @@ import base64
 import io
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from mmrl.utils.errors import RecordError, brief
 from mmrl.utils.internal_errors import raise_if_internal
@@ -46,6 +46,14 @@ def load_image(source: Any) -> Image.Image:
         return _rgb(upright)
     except ValueError as error:  # a mode or a palette that Pillow cannot convert
         raise _unreadable(name, kind, error) from error
+
+
+def image_size(source: Any) -> tuple[int, int]:
+    """The upright width and height, from the header where that is enough."""
+    with suppress(Exception), _opened(source) as image:  # load_image says what is wrong
+        if image.getexif().get(ExifTags.Base.Orientation, 1) == 1:
+            return image.size
+    return load_image(source).size
 
 
 def _unreadable(name: str, kind: str, error: Exception) -> RecordError:

@@ -258,7 +258,7 @@ def _resolved(source: Any) -> Any:
     if isinstance(source, Clip):
         return _checked(source)
     if isinstance(source, Path) and os.path.isdir(source):
-        source = _frames_in(source)
+        source = frames_in(source)
     if isinstance(source, list | tuple | np.ndarray):
         if not len(source):
             raise Unusable("has no frames. List some, or take the record out.")
@@ -290,7 +290,7 @@ def _load_frames(sources: Any, chosen: Sequence[int]) -> UInt8[np.ndarray, "fram
     return np.stack(frames)
 
 
-def _frames_in(folder: Path) -> list[Path]:
+def frames_in(folder: Path) -> list[Path]:
     """In the order that a person would expect: 2.png comes before 10.png."""
     files = (file for file in folder.iterdir() if file.suffix.lower() in _FRAME_TYPES and file.name[0] != ".")
     return sorted(files, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.name))

@@ -4,8 +4,9 @@ import base64
 import os
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -16,22 +17,36 @@ from mmrl.utils.files import path_type
 from .download import is_url, reject_url
 from .load_video import has_qwen_start, split_video
 
-# How a JPEG, a PNG, a GIF and a WebP start in base64.
-_BASE64 = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR)[A-Za-z0-9+/=\r\n]{40,}")
+# How a JPEG, a PNG, a GIF, a WebP and a TIFF start in base64.
+BASE64_IMAGE = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR|SUkqA|TU0AK)[A-Za-z0-9+/=\r\n]{40,}")
 _IMAGE_KEYS = ("bytes", "path", "image", "url")
+VIDEO_SUFFIXES = ("mp4", "mkv", "webm", "avi", "mov", "m4v", "mpg", "mpeg", "wmv", "flv")
+# Where the archives of Video-Holmes, TempCompass and Video-MME are unpacked.
+_VIDEO_FOLDERS = ("videos", "video", "data", "videos_cropped")
 
 
 @dataclass
 class MediaResolver:
-    """Makes paths absolute, and checks them. Embedded media pass through."""
+    """Makes paths absolute, and checks them. Embedded media pass through.
+
+    Attributes:
+        is_default: Whether the root is only the data file's folder, so that a benchmark's videos may lie beside it.
+    """
 
     root: Path
     fetch_urls: bool
+    is_default: bool = False
+
+    def within(self, names: Sequence[str], folders: Sequence[str] = ()) -> str | None:
+        """The first of these names that is in the root, or else in one of these folders of it."""
+        tops = (self.root, self.root.parent) if self.is_default else (self.root,)
+        places = chain([self.root], (os.path.join(top, folder) for top in tops for folder in folders))
+        return next((path for place in places for name in names if path_type(path := os.path.join(place, name))), None)
 
     def image(self, source: Any) -> Any:
         while isinstance(source, Mapping) and (keys := [k for k in _IMAGE_KEYS if source.get(k)]):
             source = source[keys[0]]
-        if isinstance(source, str) and _BASE64.fullmatch(source):
+        if isinstance(source, str) and BASE64_IMAGE.fullmatch(source):
             return base64.b64decode(source + "==") if len("".join(source.split()).rstrip("=")) % 4 != 1 else b""
         return self._find(source, "image")
 
@@ -59,8 +74,13 @@ class MediaResolver:
             path = os.path.join(self.root, os.path.expanduser(spelling))
             if (found := path_type(path)) == "file" or (found == "folder" and kind == "video" and spelling):
                 return str(Path(path))
+        looked_for = str(self.root / name)[:400]
+        if kind == "video" and name.strip() and not name.lower().endswith(tuple(f".{s}" for s in VIDEO_SUFFIXES)):
+            if found := self.within([f"{name}.{suffix}" for suffix in VIDEO_SUFFIXES], _VIDEO_FOLDERS):  # it is an id
+                return found
+            looked_for += f", also as .mp4 and the like, and in the folders {', '.join(_VIDEO_FOLDERS)}"
         raise RecordError(
-            f"the {kind} {source[:200]!r} does not exist (looked for {str(self.root / name)[:400]}). Correct the "
+            f"the {kind} {source[:200]!r} does not exist (looked for {looked_for}). Correct the "
             "record, or point --data.media_root at the folder that holds it."
         )
 

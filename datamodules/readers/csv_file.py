@@ -1,11 +1,9 @@
 """CSV and TSV as spreadsheets save them, as a lazy sequence of records."""
 
-import ast
 import csv
 import io
 import re
-import warnings
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -14,16 +12,17 @@ from zlib import crc32
 
 from mmrl.utils.errors import RecordError
 
+from ..layouts.damage import SPREADSHEET_ERROR
 from ..layouts.fields import FIELDS, Columns, fold
 from ..limits import MAX_RECORD_BYTES
 from ..warn_once import warn_once
 from .encoding import lines
 from .indexed_file import IndexedRecords
-from .json_file import parse_json
+from .literals import parse_literal
 
 _SEPARATORS = ",\t;|"
 _TITLE_LINES = 50
-_QUOTED = r"'(?:[^'\\]|\\.)*'" + r'|"(?:[^"\\]|\\.)*"'
+_QUOTE_FIX = 'Close its quotes, and write a quote inside a quoted cell as "".'
 
 
 class CsvRecords(IndexedRecords):
@@ -31,10 +30,11 @@ class CsvRecords(IndexedRecords):
 
     def __init__(self, name: Path, path: Path, columns: Columns) -> None:
         super().__init__(name, path)
-        self.quoting: Any = csv.QUOTE_MINIMAL
+        self.quotes_cells = False
         self.prompt_names, self.answer_names = columns.names("prompt"), columns.names("answer")
         self.text_or_chat = self.prompt_names | columns.names("response") | columns.names("rejected")
-        self.kept_as_text = self.answer_names | columns.names("id")
+        self.kept_as_text = self.answer_names | columns.names("id") | columns.names("system")
+        self.trained_on = self.text_or_chat | self.answer_names | columns.names("options") | columns.names("system")
         with path.open("rb") as file:
             top = [line.decode(errors="replace") for _, line in islice(lines(file), _TITLE_LINES)]
         if not "".join(top).strip():
@@ -47,7 +47,7 @@ class CsvRecords(IndexedRecords):
 
     def _rows(self, text: Any, **dialect: Any) -> Iterator[list[str]]:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
-        return csv.reader(text, quoting=self.quoting, **dialect)
+        return csv.reader(text, **dialect)
 
     def _find_header(self, top: list[str], columns: Columns) -> tuple[int, str, list[str]]:
         known = set().union(*map(columns.names, FIELDS))
@@ -74,40 +74,70 @@ class CsvRecords(IndexedRecords):
         return -place, separator, cells
 
     def _index(self, header_line: int) -> None:
-        last_line = header_line + 1
+        """A row whose quotes are broken is taken to be one line, so that it changes no other row."""
+        row: list[tuple[int, tuple[int, bytes]]] = []  # the current row's lines, each with its number and offset
+        again: deque[tuple[int, tuple[int, bytes]]] = deque()
+        first_broken = None
 
-        def feed(file: Any) -> Iterator[str]:
-            nonlocal last_line
-            for offset, line in islice(lines(file), header_line + 1, None):
-                if not pending:
-                    pending.extend((offset, 0, last_line + 1, 0))
-                pending[1], pending[3] = offset + len(line) - pending[0], crc32(line, pending[3])
-                last_line += 1
-                yield line.decode("latin-1")
+        def feed() -> Iterator[str]:
+            while line := again.popleft() if again else next(rest, None):
+                row.append(line)
+                yield line[1][1].decode("latin-1")
 
-        pending: list[int] = []  # the span of the current row, which may have several lines
+        def keep() -> bytes:
+            data = b"".join(line for _, (_, line) in row)
+            self.spans.extend((row[0][1][0], len(data), row[0][0], crc32(data)))
+            return data
+
         with self.path.open("rb") as file:
-            try:
-                for cells in self._cells(feed(file)):
-                    if any(cell.strip() for cell in cells):
-                        self.spans.extend(pending)
-                    pending.clear()
-            except csv.Error as error:
-                if self.separator != "\t" or self.quoting == csv.QUOTE_NONE:
-                    raise RecordError(
-                        f"{self.name}:{pending[2]}: this row cannot be read ({error}), so no later row can be found. "
-                        'Close its quotes, and write a quote inside a quoted cell as "".'
-                    ) from None
-                # Many programs write TSV with no quoting at all, so that a quote is only a character.
-                self.quoting = csv.QUOTE_NONE
-                del self.spans[:]
-                self._index(header_line)
+            rest = islice(enumerate(lines(file), 1), header_line + 1, None)
+            while True:
+                try:
+                    for cells in self._cells(feed()):
+                        if row[1:] and self.separator == "\t" and len(self.header) > 2:
+                            self._check_not_joined([line for _, (_, line) in row])
+                        if any(cell.strip() for cell in cells):
+                            data = keep()
+                            self.quotes_cells = self.quotes_cells or data.startswith(b'"') or b'\t"' in data
+                        row.clear()
+                    break
+                except csv.Error as error:
+                    number, (_, line) = row[0]
+                    if self.separator != "\t" and line.count(self.separator.encode()) < len(self.header) - 1:
+                        raise RecordError(
+                            f"{self.name}:{number}: this row cannot be read ({error}), so no later row can be found. "
+                            + _QUOTE_FIX
+                        ) from None
+                    again.extendleft(reversed(row[1:]))
+                    del row[1:]
+                    keep()
+                    row.clear()
+                    first_broken = first_broken or number
+        if first_broken and self._is_unquoted:
+            warn_once(
+                f"{self.name}:{first_broken}: no cell of this file is quoted, so this row's quotes are kept as text."
+            )
+
+    @property
+    def _is_unquoted(self) -> bool:
+        """Many programs write TSV with no quoting at all, so that a quote is only a character."""
+        return self.separator == "\t" and not self.quotes_cells
+
+    def _check_not_joined(self, row: list[bytes]) -> None:
+        """A stray quote in one row may be closed by one in a later row."""
+        if row[0].count(b"\t") == row[-1].count(b"\t") == len(self.header) - 1:
+            raise csv.Error("a quote is not closed")
 
     def _cells(self, text: Any) -> Iterator[list[str]]:
         return self._rows(text, delimiter=self.separator, skipinitialspace=self.spaced, strict=True)
 
     def parse(self, text: str) -> Any:
-        cells = next(self._cells(io.StringIO(text.replace("\r\n", "\n"), newline="\n")))
+        try:
+            cells = next(self._cells(io.StringIO(text.replace("\r\n", "\n"), newline="\n")))
+        except csv.Error as error:
+            if not self._is_unquoted:
+                raise RecordError(f"this row cannot be read ({error}). {_QUOTE_FIX}") from None
+            cells = text.rstrip("\r\n").split("\t")
         if any(cell.strip() for cell in cells[len(self.header) :]):
             raise RecordError(
                 f"this row has {len(cells)} cells, but the header has {len(self.header)}. "
@@ -130,33 +160,19 @@ class CsvRecords(IndexedRecords):
             return protected[1]
         if not cell.strip():
             return None
+        is_option = len(name) == 1 and name.isupper()
+        if cell[0] in "#E" and (is_option or fold(name) in self.trained_on) and SPREADSHEET_ERROR.fullmatch(cell):
+            raise RecordError(
+                f"its {name!r} is {cell}, a spreadsheet's error. Correct the formula. If that text is meant, "
+                f'write the cell as ="{cell}".'
+            )
         if fold(name) in self.answer_names and self.separator == ";" and re.fullmatch(r"-?\d+,\d+", cell):
             warn_once(
                 f"{self.name} has answers that may hold a decimal comma. They stay as written: "
                 "save the file with decimal points if they are numbers."
             )
-        if fold(name) in self.kept_as_text or cell[0] + cell[-1] not in ("[]", "{}"):
+        if is_option or fold(name) in self.kept_as_text or cell[0] + cell[-1] not in ("[]", "{}"):
             return cell
-        value = _structure(cell)
+        value = parse_literal(cell)
         is_chat = isinstance(value, list) and bool(value) and all(isinstance(each, dict) for each in value)
         return value if is_chat or fold(name) not in self.text_or_chat else cell
-
-
-def _structure(cell: str) -> Any:
-    """JSON, or a Python literal as pandas writes them. Nothing is evaluated."""
-    try:
-        return parse_json(cell)
-    except RecordError:
-        raise
-    except ValueError:
-        pass
-    if len(cell) > 2**20:  # Python's parser takes far more memory than its input
-        return cell
-    # NumPy prints a list of texts without commas, which Python would read as one joined text.
-    texts = re.findall(_QUOTED, cell) if re.fullmatch(rf"\[(?:(?:{_QUOTED})\s*)+\]", cell) else None
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            value = ast.literal_eval(f"[{','.join(texts)}]" if texts else cell)
-    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
-        return cell
-    return value if isinstance(value, list | dict) else cell

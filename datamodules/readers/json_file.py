@@ -14,6 +14,7 @@ from .encoding import CHUNK, lines
 from .indexed_file import IndexedRecords
 
 _BETWEEN = re.compile(r"[ \t\r\n,]*")
+_BACKSLASH_FIX = r"In JSON each backslash is doubled, as in \\sqrt."
 
 
 class WrittenFloat(float):
@@ -104,7 +105,8 @@ class JsonRecords(IndexedRecords):
                     cause = failure.msg if stops_early else "it ends too soon"
                     raise RecordError(
                         f"{self.name}:{line}: the JSON is broken here ({cause}), "
-                        "so no later record can be found. Correct it, or download the file again."
+                        "so no later record can be found. "
+                        + (_BACKSLASH_FIX if "Invalid \\" in cause else "Correct it, or download the file again.")
                     )
             self.spans.extend((offset + at, end - at, line, crc32(window[at:end].encode("latin-1"))))
             at = end
@@ -123,5 +125,7 @@ class JsonRecords(IndexedRecords):
         except ValueError as error:
             if text.lstrip().startswith(("//", "/*", "#", "```")):
                 raise RecordError("this line is a comment or a code fence, and not JSON. Remove it.") from None
+            if "Invalid \\" in str(error):
+                raise RecordError(f"this line cannot be read ({error}). {_BACKSLASH_FIX}") from None
             cause = f"{error.msg}, at character {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
             raise RecordError(f"this line cannot be read ({cause}). Write one JSON object on each line.") from None

@@ -16,6 +16,7 @@ from .encoding import as_utf8
 from .hub import DatasetRecords, is_saved_dataset, load_dataset
 from .in_memory import ListRecords
 from .json_file import JsonRecords
+from .keyed import unnested
 
 _BUILT_IN: dict[str, Any] = {"builtin:digits": Digits, "builtin:digit-order": DigitOrder}
 _JSON = (".jsonl", ".ndjson", ".json")
@@ -152,7 +153,7 @@ def _open(file: Path, columns: Columns, encoding: str | None) -> Records:
         if b"\0" in head[:4]:
             raise RecordError(f"{file} is not text. Save it as UTF-8, or name its encoding with --data.encoding.")
         if suffix in _JSON or (head.startswith((b"{", b"[")) and suffix not in _FILE_TYPES):
-            return JsonRecords(file, text)
+            return unnested(JsonRecords(file, text), columns)
         return CsvRecords(file, text, columns)
     except OSError as error:
         raise ConfigError(f"Cannot read the data file {file} ({brief(error)}). Check its permissions.") from error

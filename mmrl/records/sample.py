@@ -36,7 +36,6 @@ class Sample:
         image_options: qwen-vl-utils' keys, such as ``max_pixels``, by the index of the image that has them.
         options: For a multiple-choice question, each option's text by its letter, as the prompt shows them.
         responses: The replies that the record holds, for supervised and preference training.
-        answers: Where the reference is a list, each of its items as text. ``answer`` holds the whole list.
     """
 
     messages: list[Message]
@@ -50,7 +49,6 @@ class Sample:
     image_options: dict[int, dict[str, Any]] = field(default_factory=dict)
     options: dict[str, str] = field(default_factory=dict)
     responses: list[Response] = field(default_factory=list)
-    answers: list[str] = field(default_factory=list)
 
     @property
     def where(self) -> str:
