@@ -128,7 +128,7 @@ def _as_reward(entry: Reward | str | Callable[..., Any]) -> Reward:
     if entry not in names:
         raise ConfigError(
             f"There is no reward named {entry!r}.{suggestion(entry, names)} "
-            f"Use one of {', '.join(names)}, or file.py:function."
+            f"Use one of {', '.join(names)}, or file.py:function or package.module:function."
         )
     needed = [p.name for p in inspect.signature(_BUILT_IN[entry]).parameters.values() if p.default is p.empty]
     require(

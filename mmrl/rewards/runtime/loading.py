@@ -1,33 +1,52 @@
-"""Finds a user's function, named as ``file.py:function``."""
+"""Finds a user's function, named as ``file.py:function`` or ``package.module:function``."""
 
 import sys
 from collections.abc import Callable
-from hashlib import blake2b
-from importlib.util import module_from_spec, spec_from_file_location
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from mmrl.utils.errors import ConfigError, brief, require, suggestion
+from mmrl.rewards.runtime.files import import_file
+from mmrl.rewards.runtime.training_scripts import require_intact
+from mmrl.utils.errors import ConfigError, RewardError, brief, require, suggestion
 
 # Long enough for a function that asks a model about each completion.
 _FILE_TIMEOUT = 30.0
 
 
 class UserFunction:
-    """A function, or a reference to one. The file is imported on first use, in the process that calls it."""
+    """A function, or a reference to one. Its module is imported on first use, in the process that calls it."""
 
     def __init__(self, given: str | Callable[..., Any]) -> None:
         self.given = given
         self.path: Path | None = None
-        if isinstance(given, str):
-            file, _, self.name = given.rpartition(":")
-            require(file.endswith(".py"), f"Cannot read the reward {given!r}. Write it as file.py:function.")
-            self.path = Path(file).expanduser().resolve()
-            require(self.path.is_file(), f"The reward file {self.path} does not exist. {self._fix}")
-        else:
+        self._loaded: tuple[Callable[..., Any], ModuleType] | None = None
+        if not isinstance(given, str):
             require(callable(given), f"{given!r:.60} is no reward. Give a Reward, a function or file.py:function.")
             self.name = getattr(getattr(given, "func", given), "__name__", type(given).__name__)
+            return
+        self._module, _, self._attribute = given.rpartition(":")
+        self.name = self._attribute.rpartition(".")[2]
+        if self._module.endswith(".py"):
+            self.path = Path(self._module).expanduser().resolve()
+            require(self.path.is_file(), f"The reward file {self.path} does not exist. {self._fix}")
+            return
+        require(
+            all(part.isidentifier() for part in self._module.split(".")),
+            f"Cannot read the reward {given!r}. Write it as file.py:function, or package.module:function.",
+        )
+        if str(Path.cwd()) not in sys.path:  # as `python -m` has it, and the `mmrl` command does not
+            sys.path.append(str(Path.cwd()))
+        package = self._module.partition(".")[0]
+        require(
+            package in sys.modules or find_spec(package) is not None,
+            f"The reward's package {package} is neither installed nor in this folder. {self._fix}",
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_loaded": None}
 
     @property
     def _fix(self) -> str:
@@ -35,35 +54,36 @@ class UserFunction:
 
     def timeout(self, given: float | None) -> float:
         """A function given in Python has no timeout by default, since it may share state with its caller."""
-        return given if given is not None else _FILE_TIMEOUT if self.path else 0
+        return given if given is not None else _FILE_TIMEOUT if isinstance(self.given, str) else 0
 
     def load(self) -> tuple[Callable[..., Any], ModuleType | None]:
         """The function, and the module that it was taken from."""
         if not isinstance(self.given, str):
             return self.given, sys.modules.get(getattr(self.given, "func", self.given).__module__)
-        assert self.path
-        module = _import(self.path)
-        functions = {key: value for key, value in vars(module).items() if callable(value)}
-        require(
-            self.name in functions,
-            f"{self.path} has no function {self.name!r}.{suggestion(self.name, functions)} {self._fix}",
-        )
-        return functions[self.name], module
+        if self._loaded is None:
+            module = self._import()
+            self._loaded = self._find(module), module
+        return self._loaded
 
-
-def _import(path: Path) -> ModuleType:
-    # Named by its path, so that a user's math.py does not take the place of Python's.
-    name = f"mmrl_reward_{blake2b(bytes(path), digest_size=8).hexdigest()}"
-    if name not in sys.modules:
-        spec = spec_from_file_location(name, path)
-        assert spec and spec.loader  # noqa: PT018
-        sys.modules[name] = module_from_spec(spec)
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))  # for the files beside it
+    def _import(self) -> ModuleType:
+        what = f"file {self.path}" if self.path else f"module {self._module}"
         try:
-            spec.loader.exec_module(sys.modules[name])
+            return import_file(self.path) if self.path else import_module(self._module)
+        except SystemExit as error:
+            raise RewardError(
+                f"The reward {what} ended as it started: importing it calls sys.exit({error.code!r}). "
+                "Move that under `if __name__ == '__main__':`."
+            ) from error
         except Exception as error:
-            del sys.modules[name]
-            fix = "Install what it imports." if isinstance(error, ModuleNotFoundError) else "Fix the file."
-            raise ConfigError(f"Importing the reward file {path} failed with {brief(error)}. {fix}") from error
-    return sys.modules[name]
+            fix = "Install what it imports." if isinstance(error, ImportError) else "Fix the file."
+            raise ConfigError(f"Importing the reward {what} failed with {brief(error)}. {fix}") from error
+
+    def _find(self, module: ModuleType) -> Callable[..., Any]:
+        owner, found, names = module, module, self._attribute.split(".")
+        for name in names:
+            owner, found = found, getattr(found, name, None)
+        require_intact(module, names[0], found)
+        if not callable(found):
+            near = suggestion(self.name, [name for name in dir(owner) if not name.startswith("__")])
+            raise ConfigError(f"{self.path or self._module} has no function {self._attribute!r}.{near} {self._fix}")
+        return found

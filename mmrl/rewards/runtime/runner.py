@@ -45,7 +45,7 @@ class Runner:
         reward = self.reward
         try:
             results = reward(completions)
-        except (InternalError, RewardError):
+        except (InternalError, ConfigError, RewardError):
             raise
         except (Exception, SystemExit) as error:
             frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(_NOT_USER_CODE)]
