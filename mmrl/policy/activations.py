@@ -59,10 +59,10 @@ def traces(policy: Policy, rollouts: Rollouts, rows: Sequence[int]) -> Iterator[
                     hidden = torch.cat([last_of_prompt, next(pieces)])
                     yield Trace(row, hidden, hidden[:-1])
         elif isinstance(path, PaddedPath):
-            pairs = [(group.prompt, completion) for group in groups for completion in group.completions]
-            states = policy(partial(path.run_batch, PaddedBatch.of(pairs, "right"), None))
-            for row, (prompt, completion), whole in zip(chain(*members), pairs, states, strict=True):
-                hidden = whole[len(prompt) - 1 : len(prompt) + len(completion)]
+            batch = PaddedBatch.of(groups)
+            states = policy(partial(path.run_batch, batch, None)).flatten(0, 1)
+            for row, start, group in zip(chain(*members), batch.starts[1::2], batch.groups, strict=True):
+                hidden = states[start - 1 : start + len(group.completions[0])]
                 yield Trace(row, hidden, hidden[:-1])
         else:
             for own, group in zip(members, groups, strict=True):

@@ -24,6 +24,7 @@ from mmrl.policy.paths.packed import SharedPrefixPath
 from mmrl.policy.paths.packing import micro_batches, padded_batches, token_budget
 from mmrl.policy.paths.padded import PaddedPath
 from mmrl.policy.paths.plain import PlainPath
+from mmrl.policy.routing import checkpoint_contexts
 from mmrl.policy.speedups.attention_check import TOLERANCE, attention_error
 from mmrl.policy.speedups.kernels import Kernels, Speedups
 from mmrl.policy.speedups.varlen import kernel_name
@@ -37,6 +38,9 @@ from mmrl.utils.errors import require
 
 # The signals that any forward pass can return.
 PASS_SIGNALS = LOGP, ENTROPY, SIMILARITY = "logp", "entropy", "visual_similarity"
+
+# Rotary frequencies, and the bias by which some routers choose their experts.
+_EXACT_BUFFERS = ("inv_freq", "e_score_correction_bias")
 
 T = TypeVar("T")
 
@@ -98,7 +102,7 @@ class Policy(nn.Module):
                 f"{type(model).__name__} has no gradient checkpointing. Set --model.gradient_checkpointing false.",
             )
             enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-            enable({"use_reentrant": False})
+            enable({"use_reentrant": False, "context_fn": checkpoint_contexts})
             model.disable_input_require_grads()  # only reentrant checkpointing needs it
 
     def _freeze(self) -> None:
@@ -298,7 +302,7 @@ class Policy(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # Lightning's bf16-true casts buffers too, and rounded rotary frequencies put distant tokens in the wrong place.
-        exact = {name: buffer for name, buffer in self.named_buffers() if name.endswith("inv_freq")}
+        exact = {name: buffer for name, buffer in self.named_buffers() if name.endswith(_EXACT_BUFFERS)}
         super()._apply(fn, recurse)
         for name, buffer in exact.items():
             if buffer.is_meta:

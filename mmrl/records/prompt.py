@@ -9,6 +9,7 @@ from typing import Any
 from jaxtyping import Bool, Int, UInt8
 from torch import Tensor
 
+from mmrl.records.routes import Routes
 from mmrl.records.sample import Sample
 from mmrl.records.thumbnails import Preview
 from mmrl.utils.errors import MMRLError
@@ -101,6 +102,8 @@ class Prompt:
     """The ids of each of the sample's responses, if the method learns from them."""
     processor_call: ProcessorCall | None = None
     """What ``processor_output`` came from."""
+    routes: Routes | None = field(default=None, init=False, repr=False)
+    """The experts that the sampler chose, if it recorded them. A changed copy of the prompt has none."""
 
     def __len__(self) -> int:
         return len(self.ids)

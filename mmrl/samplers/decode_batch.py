@@ -8,11 +8,13 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mmrl.policy.policy import ENTROPY, LOGP, SIMILARITY, Policy
+from mmrl.policy.routing import observed_by
 from mmrl.policy.speedups.compiling import any_size
 from mmrl.policy.speedups.graphs import Replayed
 from mmrl.policy.vocabulary import entropy
 from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Sampling
+from mmrl.samplers.routes import RouteRecorder
 from mmrl.utils.devices import is_accelerator, upload
 from mmrl.utils.seeds import generator
 
@@ -36,6 +38,7 @@ class DecodeBatch:
         similarity: Whether to measure each token's visual similarity.
         compiled: Whether to compile the decoder layers.
         replayed: Whether to replay steps as a CUDA graph.
+        record_routes: Whether to give each prompt its ``routes``. Compiled layers would skip the hooks that read them.
     """
 
     def __init__(
@@ -47,9 +50,12 @@ class DecodeBatch:
         similarity: bool = False,
         compiled: bool = False,
         replayed: bool = False,
+        record_routes: bool = False,
     ) -> None:
         self.device, self.vocabulary = policy.device, policy.vocabulary
         self.sampling, self.choose, self.similarity = sampling, choose, similarity
+        self.recorder = RouteRecorder(policy.model, prompts, sampling) if record_routes else None
+        compiled &= not record_routes
         # A single row would be compiled afresh, outside the start-up check.
         self.compiled, self.replayed = compiled and len(prompts) * sampling.group_size > 1, replayed
         streams = [generator(sampling.seed, p.seed, index) for p in prompts for index in range(sampling.group_size)]
@@ -65,7 +71,8 @@ class DecodeBatch:
         self.going = torch.ones_like(self.rows, dtype=torch.bool)
         # A token's similarity is read where it is the input, so a completion's last token is then fed too.
         self.feeding = self.going.clone()
-        self.decoder = policy.decoder(prompts, sampling, similarity, self.compiled)
+        with observed_by(self.recorder):
+            self.decoder = policy.decoder(prompts, sampling, similarity, self.compiled)
         self.width = self.decoder.logits.shape[1]
         self._extend(self.decoder.logits)
 
@@ -78,12 +85,17 @@ class DecodeBatch:
                 if length % between == 0 and length > self.sampling.min_new_tokens:
                     feeding = self.feeding.cpu()
                     if not feeding.any():
-                        return self.found
+                        return self._result()
                     if self._drop_rows(feeding):
                         step = self._stepper()
                 step()
             if self.similarity:
                 self._feed()
+        return self._result()
+
+    def _result(self) -> dict[str, Tensor]:
+        if self.recorder:
+            self.recorder.store(self.found["ids"], self.found["mask"])
         return self.found
 
     def step(self) -> None:
@@ -97,7 +109,8 @@ class DecodeBatch:
         return Replayed(self.step, self.device, scratch) if self.replayed else self.step
 
     def _feed(self) -> Float[Tensor, "row vocabulary"]:
-        logits, similarity = self.decoder.feed(self.tokens, self.feeding)
+        with self.recorder.feeding(self.rows, self.position) if self.recorder else nullcontext():
+            logits, similarity = self.decoder.feed(self.tokens, self.feeding)
         if similarity is not None:
             self.found[SIMILARITY][self.rows, self.position] = similarity.where(self.feeding, 0)
         return logits

@@ -13,9 +13,10 @@ from mmrl.policy.policy import LOGP, SIMILARITY, Policy
 from mmrl.policy.speedups.decode_linear import patched_linears
 from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Rollouts, Sampling
-from mmrl.samplers.base import Sampler
+from mmrl.samplers.base import Sampler, SamplerRun
 from mmrl.samplers.decode_batch import BYTES_PER_LOGIT, DecodeBatch
 from mmrl.samplers.decode_check import fastest_way
+from mmrl.samplers.routes import check_replay
 from mmrl.scaling.lockstep import in_lockstep
 from mmrl.scaling.ranks import Ranks
 from mmrl.utils.devices import free_memory
@@ -42,13 +43,19 @@ class NativeSampler(Sampler):
         max_answers: About how many completions to decode at once. Default: what fits in free GPU memory, or else 128.
         gather_weights: Under FSDP, hold all the weights on each rank while sampling. Otherwise each layer is gathered
             for each token, which is far slower. Default: if they fit in half of the free memory.
+        replay_routing: For a mixture of experts, train each token through the experts that it was sampled with.
     """
 
     # Whether ``_choose`` has no host sync, and so can be part of a CUDA graph.
     _replayable = True
 
     def __init__(
-        self, top_k: int = 0, top_p: float = 1.0, max_answers: int | None = None, gather_weights: bool | None = None
+        self,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        max_answers: int | None = None,
+        gather_weights: bool | None = None,
+        replay_routing: bool = False,
     ) -> None:
         require(top_k >= 0, f"top_k must be 0 (off) or more, got {top_k}.")
         require(0 < top_p <= 1, f"top_p must be above 0 and at most 1 (off), got {top_p}.")
@@ -57,6 +64,11 @@ class NativeSampler(Sampler):
         self.top_p = top_p
         self.max_answers = max_answers
         self.gather_weights = gather_weights
+        self.replay_routing = replay_routing
+
+    def check(self, module: SamplerRun) -> None:
+        if self.replay_routing:
+            check_replay(module.preparer.adapter.config)
 
     def serving(self, policy: Policy, ranks: Ranks) -> AbstractContextManager[None]:
         gather = self.gather_weights
@@ -82,7 +94,13 @@ class NativeSampler(Sampler):
             size = self._prompts_per_batch(policy, prompts, sampling)
             parts = [
                 DecodeBatch(
-                    policy, prompts[start : start + size], sampling, self._choose, SIMILARITY in signals, *way
+                    policy,
+                    prompts[start : start + size],
+                    sampling,
+                    self._choose,
+                    SIMILARITY in signals,
+                    *way,
+                    self.replay_routing,
                 ).run()
                 for start in range(0, len(prompts), size)
             ]

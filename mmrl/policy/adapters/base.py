@@ -40,11 +40,13 @@ class Adapter:
 
     Attributes:
         reads_media: False for a text-only model.
+        writes_times: Whether the processor writes each frame's time into the text.
         cell: The processor rounds an image's sides to a multiple of this.
         chat_template_kwargs: Further variables for the chat template.
     """
 
     reads_media = True
+    writes_times = False
 
     def __init__(self, processor: Any, config: Any, processor_kwargs: Mapping[str, Any]) -> None:
         self.processor = processor
@@ -73,6 +75,8 @@ class Adapter:
         """Apply the chat template, resize the media, by the processor or by qwen-vl-utils, and tokenise."""
         resizer = QwenResizer(self.processor, self.processor_kwargs) if qwen_vl_utils else None
         media = self._in_order(sample, images, clips)
+        if not self.writes_times and any(clip.time_note for clip in clips):
+            sample = _with_time_notes(sample, clips)
         try:
             self._check(sample, clips, resizer)
         except RecordError as error:
@@ -109,7 +113,23 @@ class Adapter:
 
     def render(self, messages: Sequence[Message], **options: Any) -> str:
         """The chat as the model's template writes it."""
-        return self.processor.apply_chat_template(messages, tokenize=False, **{**self.chat_template_kwargs, **options})
+        return self.processor.apply_chat_template(
+            self._as_template_takes(messages), tokenize=False, **{**self.chat_template_kwargs, **options}
+        )
+
+    def _as_template_takes(self, messages: Sequence[Message]) -> list[Message]:
+        def escaped(part: dict[str, Any]) -> dict[str, Any]:
+            return {**part, "text": self._escaped(part["text"])} if part["type"] == "text" else part
+
+        return [{**message, "content": [*map(escaped, message["content"])]} for message in messages]
+
+    def _escaped(self, text: str) -> str:
+        """A zero-width space keeps a literal HTML tag from being taken for a medium."""
+        marks = [*self.control_tokens, *(getattr(self.processor, f"{kind}_token", None) for kind in ("image", "video"))]
+        for tag in ("<image>", "<video>"):
+            if tag in marks:
+                text = text.replace(tag, f"<\u200b{tag[1:]}")
+        return text
 
     def _in_order(self, sample: Sample, images: Sequence[Image], clips: Sequence[Clip]) -> list[Image | Clip]:
         kinds = [part["type"] for message in sample.messages for part in message["content"]]
@@ -145,7 +165,7 @@ class Adapter:
                 raise RecordError(f"max_pixels of {clip.max_pixels} cannot be kept to: {error}.")
         for options in sample.image_options.values():
             (resizer.check_image if resizer else check_image_options)(options)
-        text = "".join(part["text"] if part["type"] == "text" else "\n" for part in parts)
+        text = "".join(self._escaped(part["text"]) if part["type"] == "text" else "\n" for part in parts)
         for token in self.control_tokens:
             if token in text:
                 raise RecordError(
@@ -176,20 +196,21 @@ class Adapter:
         output.pop("video_metadata", None)
         return output.pop("input_ids")[0], output
 
-    def processed(self, prompt: Prompt) -> Prompt:
-        """The prompt with the processor's output for its media as they are now, if a view has altered them."""
+    def _refresh(self, prompt: Prompt) -> None:
+        """If a view has altered the prompt's media, give it the processor's output for them as they are now."""
         call, digests = prompt.processor_call, [medium.digests for medium in prompt.media]
         if call is None or digests == call.digests:
-            return prompt
+            return
         if not prompt.media:
-            return replace(prompt, processor_output={}, processor_call=None)
+            prompt.processor_output, prompt.processor_call = {}, None
+            return
         ids, output = self._call_processor(prompt.text, prompt.media, call.options)
         call = ProcessorCall(call.options, digests, self._vision_mask(ids))
         require(
             bool(call.vision_mask.sum() == prompt.vision_mask.sum()),
             f"{prompt.sample.where}: a view changed the number of vision tokens. Keep each medium's shape.",
         )
-        return replace(prompt, processor_output=output, processor_call=call)
+        prompt.processor_output, prompt.processor_call = output, call
 
     def _video_options(self, metadata: list[dict[str, Any]]) -> dict[str, Any]:
         options = {"video_metadata": metadata, "do_sample_frames": False}
@@ -208,7 +229,7 @@ class Adapter:
 
     def model_inputs(self, prompt: Prompt, completion: Int[Tensor, "token"]) -> dict[str, Any]:
         """The arguments of the model's own forward, for a prompt and one completion."""
-        prompt = self.processed(prompt)
+        self._refresh(prompt)
         ids = torch.cat([prompt.ids, completion])[None]
         inputs = {**prompt.processor_output, "input_ids": ids, "attention_mask": torch.ones_like(ids)}
         inputs |= _per_token(prompt, len(completion))
@@ -229,6 +250,19 @@ class Adapter:
 def _placeholders(owner: Any) -> list[int]:
     ids = (getattr(owner, f"{kind}_token_id", None) for kind in ("image", "video"))
     return [index for index in ids if index is not None]
+
+
+def _with_time_notes(sample: Sample, clips: Sequence[Clip]) -> Sample:
+    """The sample with a line ahead of each cut clip that says which part of its video it shows."""
+    notes, messages = iter(clip.time_note for clip in clips), []
+    for message in sample.messages:
+        content = []
+        for part in message["content"]:
+            if part["type"] == "video" and (note := next(notes)):
+                content.append({"type": "text", "text": note})
+            content.append(part)
+        messages.append({**message, "content": content})
+    return replace(sample, messages=messages)
 
 
 def _medium(item: Image | Clip) -> Medium:

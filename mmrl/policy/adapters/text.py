@@ -29,10 +29,9 @@ class TextAdapter(FamilyAdapter):
     def knows_model(self) -> bool:
         return self.config.model_type in MODEL_TYPES and not getattr(self.config, "final_logit_softcapping", None)
 
-    def render(self, messages: Sequence[Message], **options: Any) -> str:
+    def _as_template_takes(self, messages: Sequence[Message]) -> list[Message]:
         # These templates take a string as a message's content.
-        joined = [{**each, "content": "".join(part["text"] for part in each["content"])} for each in messages]
-        return super().render(joined, **options)
+        return [{**each, "content": "".join(part["text"] for part in each["content"])} for each in messages]
 
     def _expand(self, sample: Sample, text: str, media: Sequence[Image | Clip], do_resize: bool) -> Prompt:
         ids = self.tokenizer(text, **self._text_options(text))["input_ids"][0]

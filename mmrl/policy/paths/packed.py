@@ -13,6 +13,7 @@ from mmrl.policy.paths.base import Group
 from mmrl.policy.paths.decoding import PackedDecoder
 from mmrl.policy.paths.language_model import LanguageModelPath
 from mmrl.policy.paths.packing import PackedRow, pack
+from mmrl.policy.routing import routed
 from mmrl.policy.similarity import SimilarityMeter
 from mmrl.policy.speedups.recompute import recomputing
 from mmrl.policy.vision_encoder import VisionEncoder
@@ -54,7 +55,8 @@ class SharedPrefixPath(LanguageModelPath):
     ) -> Float[Tensor, "token dim"]:
         """The last hidden states of a packed row."""
         embeddings, extra = self.embed(row.ids[None], row.vision_of[None] >= 0, row.prompts)
-        with recomputing() if self.recompute and torch.is_grad_enabled() else nullcontext():
+        saving = recomputing() if self.recompute and torch.is_grad_enabled() else nullcontext()
+        with routed(row.groups, row.forest.starts), saving:
             return self.run_layers(
                 embeddings,
                 meter,

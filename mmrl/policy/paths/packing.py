@@ -21,6 +21,7 @@ class PackedRow:
 
     Attributes:
         prompts: The prompts in the row.
+        groups: The same, with their completions.
         forest: A segment for each of them, and under it one for each of its completions.
         ids: The token ids.
         positions: Rotary positions. Every completion goes on from its prompt's largest.
@@ -30,6 +31,7 @@ class PackedRow:
     """
 
     prompts: list[Prompt]
+    groups: Sequence[Group]
     forest: Forest
     ids: Int[Tensor, "token"]
     positions: Int[Tensor, "axis token"]
@@ -65,6 +67,7 @@ def pack(groups: Sequence[Group], feed_last_token: bool, device: torch.device) -
             end += length
     return PackedRow(
         prompts=[group.prompt for group in groups],
+        groups=groups,
         forest=Forest(segments),
         ids=upload(torch.cat(ids), device),
         positions=upload(torch.cat(positions, dim=1), device),

@@ -14,6 +14,7 @@ from transformers import DynamicCache
 from mmrl.policy.paths.base import CACHE_ARGUMENT, Group
 from mmrl.policy.paths.language_model import LanguageModelPath
 from mmrl.policy.paths.packing import completion_positions
+from mmrl.policy.routing import routed
 from mmrl.policy.similarity import SimilarityMeter
 from mmrl.records.prompt import Prompt
 from mmrl.utils.devices import upload
@@ -24,7 +25,8 @@ class PaddedBatch:
     """A row for each prompt with one completion, on the CPU.
 
     Attributes:
-        prompts: The prompt of each row.
+        groups: For each row, its prompt and its completion, if it has one.
+        starts: Where each of those begins, in the flattened batch.
         ids: The token ids.
         positions: Rotary positions.
         real: False on padding.
@@ -32,7 +34,8 @@ class PaddedBatch:
         completion: True on the completions' tokens.
     """
 
-    prompts: list[Prompt]
+    groups: list[Group]
+    starts: list[int]
     ids: Int[Tensor, "row token"]
     positions: Int[Tensor, "axis row token"]
     real: Bool[Tensor, "row token"]
@@ -40,12 +43,23 @@ class PaddedBatch:
     completion: Bool[Tensor, "row token"]
 
     @classmethod
-    def of(cls, rows: Sequence[tuple[Prompt, Int[Tensor, "token"]]], side: Literal["left", "right"]) -> "PaddedBatch":
+    def of(
+        cls, groups: Sequence[Group], feed_last_token: bool = True, side: Literal["left", "right"] = "right"
+    ) -> "PaddedBatch":
+        """A completion's last token predicts nothing, so it may be left out unless its own state is wanted."""
+
         def padded(each: list[Tensor]) -> Tensor:
             return pad_sequence(each, batch_first=True, padding_side=side)
 
+        apart = [Group(g.prompt, each) for g in groups for each in [[ids] for ids in g.completions] or [[]]]
+        end = None if feed_last_token else -1
+        rows = [(g.prompt, g.completions[0][:end] if g.completions else g.prompt.ids[:0]) for g in apart]
         ids = [torch.cat([prompt.ids, fed]) for prompt, fed in rows]
         width = max(map(len, ids))
+        starts = []
+        for number, (group, own) in enumerate(zip(apart, ids, strict=True)):
+            start = number * width + (width - len(own) if side == "left" else 0)
+            starts += [start, *(start + len(group.prompt) for _ in group.completions)]
         # Positions go on through padding on the right, or transformers would take it for further sequences.
         after = [len(fed) if side == "left" else width - len(prompt) for prompt, fed in rows]
         positions = [
@@ -53,7 +67,8 @@ class PaddedBatch:
             for (prompt, _), count in zip(rows, after, strict=True)
         ]
         return cls(
-            prompts=[prompt for prompt, _ in rows],
+            groups=apart,
+            starts=starts,
             ids=padded(ids),
             positions=padded(positions).permute(2, 0, 1),
             real=padded([torch.ones_like(each, dtype=torch.bool) for each in ids]),
@@ -74,12 +89,10 @@ class PaddedPath(LanguageModelPath):
     shares_prefix = False
 
     def states(self, groups: Sequence[Group], similarity: bool) -> tuple[Tensor, Tensor | None]:
-        rows = [(group.prompt, completion) for group in groups for completion in group.completions]
-        # A completion's last token predicts nothing, so it is left out unless its own state is wanted.
-        batch = PaddedBatch.of([(prompt, ids if similarity else ids[:-1]) for prompt, ids in rows], "right")
+        batch = PaddedBatch.of(groups, feed_last_token=similarity)
         meter = batch.meter(self.model.device) if similarity else None
-        starts = [number * batch.ids.shape[1] + len(prompt) - 1 for number, (prompt, _) in enumerate(rows)]
-        predictors = torch.cat([start + torch.arange(len(ids)) for start, (_, ids) in zip(starts, rows, strict=True)])
+        pairs = zip(batch.starts[1::2], batch.groups, strict=True)
+        predictors = torch.cat([start - 1 + torch.arange(len(group.completions[0])) for start, group in pairs])
         hidden = self.run_batch(batch, meter).flatten(0, 1)
         return hidden[upload(predictors, hidden.device)], meter.result() if meter else None
 
@@ -92,21 +105,22 @@ class PaddedPath(LanguageModelPath):
         self, batch: PaddedBatch, meter: SimilarityMeter | None, cache: Any = None
     ) -> Float[Tensor, "row token dim"]:
         """The last hidden states."""
-        device = self.model.device
-        embeddings, extra = self.embed(upload(batch.ids, device), batch.vision, batch.prompts)
+        device, prompts = self.model.device, [group.prompt for group in batch.groups]
+        embeddings, extra = self.embed(upload(batch.ids, device), batch.vision, prompts)
         # No token sees padding on the right, and without a mask attention takes its fastest kernel. But transformers
         # would then take a gap in the positions, where vision tokens were left out, for the start of a new sequence.
-        gaps = len(batch.positions) == 1 and any(prompt.next_position != len(prompt) for prompt in batch.prompts)
+        gaps = len(batch.positions) == 1 and any(prompt.next_position != len(prompt) for prompt in prompts)
         real = upload(batch.real, device) if gaps or not batch.real[:, 0].all() else None
-        return self.run_layers(
-            embeddings,
-            meter,
-            position_ids=upload(batch.positions, device).squeeze(0),
-            attention_mask=self.adapter.attention_mask(self.model, embeddings, real, batch.vision, cache),
-            use_cache=cache is not None,
-            **{CACHE_ARGUMENT: cache},
-            **extra,
-        )
+        with routed(batch.groups, batch.starts):
+            return self.run_layers(
+                embeddings,
+                meter,
+                position_ids=upload(batch.positions, device).squeeze(0),
+                attention_mask=self.adapter.attention_mask(self.model, embeddings, real, batch.vision, cache),
+                use_cache=cache is not None,
+                **{CACHE_ARGUMENT: cache},
+                **extra,
+            )
 
 
 class PaddedDecoder:
@@ -114,7 +128,7 @@ class PaddedDecoder:
 
     def __init__(self, path: PaddedPath, prompts: Sequence[Prompt], group_size: int, similarity: bool) -> None:
         device = path.model.device
-        batch = PaddedBatch.of([(prompt, prompt.ids[:0]) for prompt in prompts], "left")
+        batch = PaddedBatch.of([Group(prompt, []) for prompt in prompts], side="left")
         self.path = path
         self.axes = len(batch.positions)
         self.meter = batch.meter(device) if similarity else None

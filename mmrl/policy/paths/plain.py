@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mmrl.policy.adapters import Adapter
 from mmrl.policy.paths.base import Group
+from mmrl.policy.routing import routed
 from mmrl.policy.similarity import SimilarityMeter
 from mmrl.records.prompt import Prompt
 from mmrl.utils.devices import upload
@@ -29,10 +30,9 @@ class PlainPath:
     def states(self, groups: Sequence[Group], similarity: bool) -> tuple[Tensor, Tensor | None]:
         logits, similarities = [], []
         for group in groups:
-            prompt = self.adapter.processed(group.prompt)
             for completion in group.completions:
                 meter = SimilarityMeter(1) if similarity else None
-                output = self.run(prompt, completion, meter, use_cache=False)
+                output = self.run(group.prompt, completion, meter, use_cache=False)
                 logits.append(output.logits[0, -len(completion) - 1 : -1])
                 similarities += [meter.result()] if meter else []
         return torch.cat(logits), torch.cat(similarities) if similarity else None
@@ -44,7 +44,7 @@ class PlainPath:
         self, prompts: Sequence[Prompt], group_size: int, max_new_tokens: int, similarity: bool, compiled: bool
     ) -> "_Decoder":
         (prompt,) = prompts
-        return _Decoder(self, self.adapter.processed(prompt), group_size, similarity)
+        return _Decoder(self, prompt, group_size, similarity)
 
     def run(
         self, prompt: Prompt, completion: Int[Tensor, "token"], meter: SimilarityMeter | None, use_cache: bool
@@ -58,7 +58,8 @@ class PlainPath:
             vision = torch.cat([prompt.vision_mask, torch.zeros_like(completion, dtype=torch.bool)])
             is_answer = torch.arange(len(vision)) >= len(prompt)
             meter.start(torch.where(vision, 0, -1), torch.where(is_answer, 0, -1), self.model.device)
-        output = self.call(inputs, meter is not None, use_cache=use_cache, logits_to_keep=len(completion) + 1)
+        with routed([Group(prompt, [completion])], [0, len(prompt)]):
+            output = self.call(inputs, meter is not None, use_cache=use_cache, logits_to_keep=len(completion) + 1)
         if meter:
             for hidden in output.hidden_states:
                 meter.observe(hidden)
