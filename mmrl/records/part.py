@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, Protocol
 
 from mmrl.records.rollouts import Sampling
+from mmrl.utils.arguments import KeepsArguments
 
 # What a part or a callback may say of itself. ``mmrl.training.conflicts`` knows which of them cannot go together.
 Trait = Literal[
@@ -62,7 +63,7 @@ class Run(Protocol):
         """Lightning's."""
 
 
-class Part:
+class Part(KeepsArguments):
     """Says what it needs and what it does, so that the loop provides for it or does not start.
 
     Attributes:
