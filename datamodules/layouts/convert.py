@@ -103,7 +103,8 @@ def _chat(fields: Fields) -> Chat:
             f"--data.columns '{{prompt: NAME}}'; it has {', '.join(map(str, fields.record))[:300]}."
         )
     # With a kind of media turned off, its mark is only text.
-    chat = Chat.read(prompt, tuple(kind for kind in ("image", "video") if fields.columns.fields[f"{kind}s"]))
+    marks = tuple(kind for kind in ("image", "video") if fields.columns.fields[f"{kind}s"])
+    chat = Chat.read(prompt, ("image", "video") if name == "conversations" and fields.find("videos")[0] else marks)
     if isinstance(system := fields.find("system")[1], str) and chat.messages[0]["role"] != "system":
         chat.messages.insert(0, {"role": "system", "content": chat.parts_of(system)})
         fields.used.add(str(fields.find("system")[0]))

@@ -111,7 +111,9 @@ class Fields:
         """A field's value, or None if it holds none."""
         if name not in self.spellings:
             outer, dot, inner = name.partition(".")
-            value = self.get(outer) if dot else None
+            if not dot or outer not in self.spellings:
+                return None
+            value = self.get(outer)
             return Fields(value, self.columns).get(inner) if isinstance(value, Mapping) else None
         values = [self.record[each] for each in self.spellings[name] if holds_value(self.record[each])]
         if any(value != values[0] for value in values[1:]):

@@ -14,6 +14,7 @@ from .chat import Chat, as_text
 from .fields import Fields, holds_value
 
 _LETTERED = re.compile(r"(?:[(\[]([A-Za-z])[)\]][.:]?|([A-Za-z])[.):\uff0e\u3001])\s*(\S.*)", re.DOTALL)
+_MARK = re.compile(r"[(\[]?\b([a-z])[.):\]]+ ?")
 _BULLET = re.compile(r"^(?:[-*•] |\(?\d+[.):] ?)")
 _HEADING = re.compile(r"\b(?:options|choices) ?:")
 _INDEX = re.compile(r"\s*(\d{1,3})(?:\.0)?\s*")
@@ -62,8 +63,8 @@ def show_options(chat: Chat, fields: Fields, answer: Any) -> dict[str, str]:
     if options and sorted(map(_plain, listed.values())) == sorted(map(_plain, options.values())):
         return listed
     if options:
-        marked = (rf"\b{letter.lower()}[.):\]]+ ?{re.escape(_plain(text))}" for letter, text in options.items())
-        if all(re.search(pattern, plain) for pattern in marked):
+        marked = _one_mark(plain)
+        if all(_one_mark(f"{letter.lower()}. {_plain(text)}") in marked for letter, text in options.items()):
             return options
         texts = set(map(_plain, options.values()))
         if isinstance(answer, str) and _plain(answer) in texts and _lists_unlettered(question, texts):
@@ -76,6 +77,11 @@ def show_options(chat: Chat, fields: Fields, answer: Any) -> dict[str, str]:
 
 def _plain(text: str) -> str:
     return " ".join(text.casefold().split()).rstrip(".")
+
+
+def _one_mark(text: str) -> str:
+    """With a), (a) and a: all written alike."""
+    return _MARK.sub(r"|\1|", text)
 
 
 def _lists_unlettered(question: str, texts: set[str]) -> bool:

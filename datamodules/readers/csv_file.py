@@ -134,9 +134,9 @@ class CsvRecords(IndexedRecords):
     def parse(self, text: str) -> Any:
         try:
             cells = next(self._cells(io.StringIO(text.replace("\r\n", "\n"), newline="\n")))
-        except csv.Error as error:
+        except csv.Error:
             if not self._is_unquoted:
-                raise RecordError(f"this row cannot be read ({error}). {_QUOTE_FIX}") from None
+                raise RecordError(f"this row cannot be read, because of a stray quote. {_QUOTE_FIX}") from None
             cells = text.rstrip("\r\n").split("\t")
         if any(cell.strip() for cell in cells[len(self.header) :]):
             raise RecordError(
