@@ -5,21 +5,24 @@ import os
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+from mmrl.records.sample import Sample
 from mmrl.utils.errors import RecordError
 from mmrl.utils.files import path_type
 
+from ..warn_once import warn_once
 from .download import is_url, reject_url
 from .load_video import has_qwen_start, split_video
 
 # How a JPEG, a PNG, a GIF, a WebP and a TIFF start in base64.
 BASE64_IMAGE = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR|SUkqA|TU0AK)[A-Za-z0-9+/=\r\n]{40,}")
 _IMAGE_KEYS = ("bytes", "path", "image", "url")
+_SIZE_KEYS = ("min_pixels", "max_pixels", "resized_height", "resized_width")
 VIDEO_SUFFIXES = ("mp4", "mkv", "webm", "avi", "mov", "m4v", "mpg", "mpeg", "wmv", "flv")
 # Where the archives of Video-Holmes, TempCompass and Video-MME are unpacked.
 _VIDEO_FOLDERS = ("videos", "video", "data", "videos_cropped")
@@ -91,6 +94,15 @@ def image_options(source: Any) -> dict[str, Any]:
         return {}
     own = {key: value for key, value in source.items() if value is not None and key not in (*_IMAGE_KEYS, "type")}
     return image_options(next((source[key] for key in _IMAGE_KEYS if source.get(key)), None)) | own
+
+
+def with_size_keys_only(sample: Sample) -> Sample:
+    """An image's other keys, such as OpenAI's ``detail``, are named in a warning."""
+    given = sample.image_options
+    for key in {key for options in given.values() for key in options}.difference(_SIZE_KEYS):
+        warn_once(f"An image's {key!r} has no effect. Beside 'image' it may have {', '.join(_SIZE_KEYS)}.")
+    sizes = {index: {key: keys[key] for key in _SIZE_KEYS if key in keys} for index, keys in given.items()}
+    return replace(sample, image_options=sizes)
 
 
 def _spellings(name: str, is_uri: bool) -> Any:
