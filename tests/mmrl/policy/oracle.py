@@ -24,7 +24,10 @@ class Oracle:
                 frames = [frames]
             video = {"videos": frames, "video_metadata": timing, "do_sample_frames": False}
         images = [sample.images] if sample.images else None
-        inputs = dict(self.processor(text=[text], images=images, return_tensors="pt", **video))
+        has_bos = text.startswith(self.processor.tokenizer.bos_token or "\0")
+        inputs = dict(
+            self.processor(text=[text], images=images, return_tensors="pt", add_special_tokens=not has_bos, **video)
+        )
         inputs.pop("video_metadata", None)
         return inputs
 
@@ -32,8 +35,8 @@ class Oracle:
     def forward(self, inputs, completion):
         inputs = {**inputs, "input_ids": torch.cat([inputs["input_ids"], completion[None]], dim=1)}
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
-        if "mm_token_type_ids" in inputs:
-            inputs["mm_token_type_ids"] = torch.nn.functional.pad(inputs["mm_token_type_ids"], (0, len(completion)))
+        for name in {"mm_token_type_ids", "token_type_ids"} & set(inputs):
+            inputs[name] = torch.nn.functional.pad(inputs[name], (0, len(completion)))
         self.model.base_model.rope_deltas = None
         return self.model(**inputs, output_hidden_states=True, use_cache=False)
 
