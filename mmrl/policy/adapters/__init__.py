@@ -6,6 +6,7 @@ from mmrl.policy.adapters.gemma import Gemma3Adapter
 from mmrl.policy.adapters.glm4v import GLM4VAdapter
 from mmrl.policy.adapters.grid import GridAdapter
 from mmrl.policy.adapters.internvl import InternVLAdapter
+from mmrl.policy.adapters.llava_onevision import LlavaOnevisionAdapter
 from mmrl.policy.adapters.qwen import Qwen3Adapter, Qwen25Adapter, Qwen35Adapter
 from mmrl.policy.adapters.smolvlm import SmolVLMAdapter
 
@@ -20,6 +21,7 @@ ADAPTERS: dict[str, type[Adapter]] = {
     "qwen3_5_moe": Qwen35Adapter,
     "glm4v": GLM4VAdapter,
     "internvl": InternVLAdapter,
+    "llava_onevision": LlavaOnevisionAdapter,
     "gemma3": Gemma3Adapter,
     "smolvlm": SmolVLMAdapter,
     "idefics3": SmolVLMAdapter,  # the first SmolVLM

@@ -20,7 +20,6 @@ from mmrl.records.prompt import Medium, Prompt
 from mmrl.records.sample import Sample
 from mmrl.records.thumbnails import size_of
 from mmrl.utils.devices import upload
-from mmrl.utils.errors import require
 
 # From the vision encoder's order to (time, frame, colour, cell row, patch row, y, cell column, patch column, x).
 _FROM_PATCHES = (0, 6, 5, 1, 3, 7, 2, 4, 8)
@@ -34,15 +33,7 @@ class GridAdapter(FamilyAdapter):
         super().__init__(processor, config, processor_kwargs)
         self.patch = processor.image_processor.patch_size
         self.merge = processor.image_processor.merge_size
-        self.cell = self.patch * self.merge
         self.frames_per_unit = processor.image_processor.temporal_patch_size
-        require(
-            not getattr(config.get_text_config(), "use_sliding_window", False),
-            "Qwen's sliding-window attention is not supported. Set use_sliding_window to false in the model's config.",
-        )
-
-    def _max_pixels_error(self, max_pixels: int) -> str | None:
-        return None if self.cell**2 <= max_pixels else f"one vision token takes {self.cell**2} pixels. Raise it"
 
     def _frame_size(self, clip: Clip) -> tuple[int, int]:
         size = self.processor.video_processor.size
@@ -154,6 +145,8 @@ class GridAdapter(FamilyAdapter):
 
 class TimestampAdapter(GridAdapter):
     """For the families that write the time beside each unit of a video, which then has positions like an image."""
+
+    writes_times = True
 
     def _frame_size(self, clip: Clip) -> tuple[int, int]:
         # These families' sizes count the pixels of all the frames together.

@@ -10,6 +10,7 @@ from torch import Tensor
 from mmrl.policy.adapters.family import KEEP_8_BIT
 from mmrl.policy.adapters.tiles import TileAdapter
 from mmrl.records.prompt import Medium
+from mmrl.records.sample import Sample
 from mmrl.utils.errors import require
 
 
@@ -32,10 +33,16 @@ class InternVLAdapter(TileAdapter):
             return None
         return f"this model reads frames at {self.tile} x {self.tile}. Set size in --model.processor_kwargs"
 
-    def _images(self, images: list[Image]) -> Iterator[tuple[Medium, str]]:
-        for image in images:
+    def _images(self, sample: Sample, images: list[Image]) -> Iterator[tuple[Medium, str]]:
+        for index, image in enumerate(images):
+            settings: dict[str, Any] = dict(KEEP_8_BIT)
+            # A smaller image would get as many tiles, since their grid follows its shape. One is the thumbnail.
+            if most := sample.image_options.get(index, {}).get("max_pixels"):
+                own = self.processor.image_processor
+                count = min(own.max_patches, max(1, int(most // self.tile**2) - 1))
+                settings |= {"max_patches": count, "min_patches": min(own.min_patches, count)}
             # Through the whole processor, since the image processor by itself cuts no tiles.
-            options = {"images_kwargs": dict(KEEP_8_BIT), "return_tensors": "pt"}
+            options = {"images_kwargs": settings, "return_tensors": "pt"}
             tiles = self.processor(text=[self.processor.image_token], images=[image], **options)["pixel_values"]
             yield Medium.of(tiles.to(torch.uint8)), self.processor.replace_image_token({"num_patches": [len(tiles)]}, 0)
 

@@ -8,12 +8,11 @@ import torch
 from PIL import Image
 from torchvision.transforms.functional import InterpolationMode, resize  # v2 rounds 8-bit pixels differently
 
+from mmrl.policy.adapters.limits import check_image_options
 from mmrl.records.clip import Clip
 from mmrl.records.thumbnails import size_of
-from mmrl.utils.errors import RecordError, require, suggestion
-from mmrl.utils.qwen_vl import check_size_keys, vision_process
-
-_IMAGE_KEYS = ("min_pixels", "max_pixels", "resized_height", "resized_width")
+from mmrl.utils.errors import RecordError, require
+from mmrl.utils.qwen_vl import vision_process
 
 
 class QwenResizer:
@@ -50,15 +49,7 @@ class QwenResizer:
 
     def check_image(self, options: Mapping[str, Any]) -> None:
         """Reject an image's keys that are unknown or invalid."""
-        for key, value in options.items():
-            if key not in _IMAGE_KEYS:
-                raise RecordError(
-                    f"an image has the unknown key {key!r}.{suggestion(str(key), _IMAGE_KEYS)} "
-                    f"Beside 'image' it may have {', '.join(_IMAGE_KEYS)}."
-                )
-            if isinstance(value, bool) or not (isinstance(value, int | float) and 0 < value < 2**31):
-                raise RecordError(f"an image's {key} must be a number above 0, got {value!r:.40}. Correct the record.")
-        check_size_keys(options)
+        check_image_options(options)
         self.check(options)
 
     def image(self, image: Image.Image, options: Mapping[str, Any]) -> Image.Image:

@@ -21,6 +21,8 @@ from mmrl.utils.errors import require
 class SmolVLMAdapter(FamilyAdapter):
     """For SmolVLM and SmolVLM2."""
 
+    writes_times = True
+
     def __init__(self, processor: Any, config: Any, processor_kwargs: Mapping[str, Any]) -> None:
         super().__init__(processor, config, processor_kwargs)
         self.tile = processor.image_processor.max_image_size["longest_edge"]

@@ -35,7 +35,7 @@ class TileAdapter(FamilyAdapter):
         self.tile: int = size["height"]
 
     @abstractmethod
-    def _images(self, images: list[Image]) -> Iterator[tuple[Medium, str]]:
+    def _images(self, sample: Sample, images: list[Image]) -> Iterator[tuple[Medium, str]]:
         """Each image's tiles, and the text that stands for them."""
 
     def _videos(self, clips: list[Clip]) -> Iterator[tuple[Medium, str]]:
@@ -45,7 +45,7 @@ class TileAdapter(FamilyAdapter):
 
     def _expand(self, sample: Sample, text: str, media: Sequence[Image | Clip], do_resize: bool) -> Prompt:
         waiting = {
-            self.processor.image_token: self._images([item for item in media if isinstance(item, Image)]),
+            self.processor.image_token: self._images(sample, [item for item in media if isinstance(item, Image)]),
             self.processor.video_token: self._videos([item for item in media if isinstance(item, Clip)]),
         }
         # The text sets the order: LLaVA-OneVision's template moves a turn's images ahead of its videos.
