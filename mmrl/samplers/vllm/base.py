@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from mmrl.policy.adapters import ADAPTERS, FamilyAdapter, Qwen3Adapter, SmolVLMAdapter
+from mmrl.policy.adapters import FamilyAdapter
 from mmrl.policy.lora import merged_weights
 from mmrl.policy.policy import Policy
 from mmrl.policy.vocabulary import control_tokens
@@ -21,8 +21,9 @@ from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Rollouts, Sampling
 from mmrl.samplers.base import Sampler, SamplerRun
 from mmrl.samplers.vllm.media import Item, media_items
+from mmrl.samplers.vllm.models import as_vllm_reads, obstacle
 from mmrl.scaling.ranks import Ranks
-from mmrl.utils.errors import MMRLError, RecordError, require
+from mmrl.utils.errors import ConfigError, MMRLError, RecordError, require
 from mmrl.utils.seeds import derive_seed
 
 # vLLM's limits.
@@ -70,23 +71,8 @@ class VLLMBase(Sampler):
     def check(self, module: SamplerRun) -> None:
         adapter = module.preparer.adapter
         config = adapter.config
-        require(
-            isinstance(adapter, FamilyAdapter),
-            f"The vLLM samplers need an adapter, and there is none for {config.model_type} models. "
-            f"Use one of {', '.join(ADAPTERS)}, {_USE_NATIVE}.",
-        )
-        if isinstance(adapter, SmolVLMAdapter):
-            side = config.vision_config.image_size
-            require(
-                adapter.tile == side,
-                f"vLLM reads this model's tiles at {side} pixels only, and max_image_size is {adapter.tile}. "
-                f"Take it out of --model.processor_kwargs, {_USE_NATIVE}.",
-            )
-        require(
-            not isinstance(adapter, Qwen3Adapter) or bool(config.text_config.rope_parameters.get("mrope_interleaved")),
-            "vLLM would give this model other positions than transformers does. Set mrope_interleaved to true in the "
-            f"rope_parameters of its config.json, {_USE_NATIVE}.",
-        )
+        if reason := obstacle(adapter):
+            raise ConfigError(f"{reason}, {_USE_NATIVE}.")
         for name, sampling in [("temperature", module.sampling), ("val_temperature", module.val_sampling)]:
             require(
                 sampling.temperature == 0 or _COLDEST <= sampling.temperature <= _HOTTEST,
@@ -146,8 +132,8 @@ def is_installed() -> bool:
 
 @contextmanager
 def sending(policy: Policy, ranks: Ranks, dtype: str) -> Iterator[Iterator[tuple[str, Tensor]]]:
-    """The weights in the engine's dtype. A rank need not exhaust them. If one rank fails, all do."""
-    weights = merged_weights(policy.model, getattr(torch, dtype))
+    """The weights in the engine's dtype and form. A rank need not exhaust them. If one rank fails, all do."""
+    weights = as_vllm_reads(policy.adapter.config, merged_weights(policy.model, getattr(torch, dtype)))
     with ranks.together():
         try:
             yield weights

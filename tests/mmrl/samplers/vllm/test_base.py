@@ -40,6 +40,8 @@ def test_bad_options(make, message):
         ("llava", {}, "there is none for llava models"),
         ("smolvlm", {"processor_kwargs": {"max_image_size": {"longest_edge": 16}}}, "at 32 pixels only"),
         ("qwen3_vl", {}, "Set mrope_interleaved to true"),
+        ("internvl", {"processor_kwargs": {"size": {"height": 16, "width": 16}}}, "at 32 pixels only"),
+        ("llava_onevision", {}, "is anyres_max_4, and vLLM can sample it only with anyres_max_9"),
         ("qwen2_5_vl", {"temperature": 2.5}, "and temperature is 2.5"),
         ("qwen2_5_vl", {"val_temperature": 0.001}, "and val_temperature is 0.001"),
     ],

@@ -23,6 +23,11 @@ def items_of(policy, *samples):
         ("qwen2_5_vl", [("video", 8), ("image", 4)]),  # two units of 2 x 2 cells, in one run
         ("qwen3_vl", [("image", 1), ("image", 1), ("image", 4)]),  # a time is written ahead of each unit
         ("smolvlm", [("image", 4)] * 9),  # four frames, four tiles and the whole image
+        ("qwen2_vl", [("video", 8), ("image", 4)]),
+        ("qwen3_5", [("image", 1), ("image", 1), ("image", 4)]),
+        ("glm4v", [("image", 4)] * 3),
+        ("internvl", [*[("image", 4)] * 4, ("image", 20)]),  # four frames; four tiles and a thumbnail
+        ("llava_onevision", [("image", 51), ("video", 17)]),  # with no text between the two
     ],
 )
 def test_items_fill_the_vision_tokens_with_the_trainers_pixels(tiny, kind, expected):
@@ -38,6 +43,33 @@ def test_items_fill_the_vision_tokens_with_the_trainers_pixels(tiny, kind, expec
 
     own = [policy.adapter.media_inputs([medium]) for medium in prompt.media]
     assert torch.equal(pixels(item.pixels for item in items), pixels(own))
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields"),
+    [
+        ("glm4v", {"pixel_values": (16, 1176), "image_grid_thw": (1, 3)}),
+        ("internvl", {"pixel_values": (5, 3, 32, 32), "image_num_patches": (1,), "image_token_id": (1,)}),
+        ("llava_onevision", {"pixel_values": (1, 1, 3, 26, 26), "image_sizes": (1, 2)}),
+        ("gemma3", {"pixel_values": (1, 3, 32, 32), "num_patches": (1,)}),
+    ],
+)
+def test_each_of_several_images_has_the_fields_that_vllms_model_reads(tiny, kind, fields):
+    policy = make_policy(tiny(kind))
+    (prompt,) = prepare(policy, [sample("?", [picture(0), picture(1)])])
+    items = media_items(policy.adapter, prompt, torch.float32)
+    assert [{name: each.shape for name, each in (item.pixels | item.layout).items()} for item in items] == [fields] * 2
+    assert [item.length for item in items] == [prompt.vision_mask.sum() // 2] * 2
+    assert items[0].key != items[1].key
+
+
+def test_text_has_no_items(tiny):
+    assert items_of(make_policy(tiny("llava_onevision")), sample("?")) == [[]]
+
+
+def test_qwen2_vl_counts_one_position_for_each_pair_of_frames(tiny):
+    ((item,),) = items_of(make_policy(tiny("qwen2_vl")), sample("?", videos=[clip(0, 6, interval=2.0)]))
+    assert float(item.layout["second_per_grid_ts"]) == pytest.approx(1)
 
 
 def test_a_cache_key_stands_for_the_frames_and_their_pace(tiny):
