@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Bool, Float, Int, UInt8
 from PIL.Image import Image
 from torch import Tensor
+from torchvision.transforms.v2.functional import to_pil_image
 from transformers import vision_utils
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 from transformers.models.qwen3_vl.video_processing_qwen3_vl import smart_resize as smart_resize_video
@@ -43,12 +44,16 @@ class GridAdapter(FamilyAdapter):
 
     def _expand(self, sample: Sample, text: str, media: Sequence[Image | Clip], do_resize: bool) -> Prompt:
         images = [item for item in media if isinstance(item, Image)]
+        limits = [sample.image_options.get(index, {}).get("max_pixels") for index in range(len(images))]
+        sized = not do_resize or any(limits)
+        if do_resize and sized:
+            images = [self._within(image, most) for image, most in zip(images, limits, strict=True)]
         videos, metadata = [], []
         for clip in (item for item in media if isinstance(item, Clip)):
             videos.append(self._resized(clip, *(self._frame_size(clip) if do_resize else clip.frames.shape[1:3])))
             metadata.append(clip.metadata or video_metadata(clip.times, len(videos[-1].pixels)))
         options = self._text_options(text)
-        options["images_kwargs"] = KEEP_8_BIT | ({} if do_resize else {"do_resize": False})
+        options["images_kwargs"] = KEEP_8_BIT | ({"do_resize": False} if sized else {})
         if videos:
             as_given = {"do_resize": False, **self._video_options(metadata), **KEEP_8_BIT}
             options |= {"videos": [video.pixels for video in videos], "videos_kwargs": as_given}
@@ -62,6 +67,14 @@ class GridAdapter(FamilyAdapter):
         ids = output["input_ids"][0]
         vision_mask = self._vision_mask(ids)
         return Prompt(sample, text, ids, vision_mask, self._positions(vision_mask, prepared, metadata), prepared)
+
+    def _within(self, image: Image, max_pixels: int | None) -> Image:
+        """The image as the processor resizes it, but never enlarged beyond its record's own limit."""
+        resizer = self.processor.image_processor
+        least, most = resizer.size["shortest_edge"], resizer.size["longest_edge"]
+        size = {"shortest_edge": min(least, int(max_pixels) // 4) if max_pixels else least, "longest_edge": most}
+        output = resizer([image], size=size, return_tensors="pt", **KEEP_8_BIT)
+        return to_pil_image(self._from_patches(output["pixel_values"], output["image_grid_thw"][0])[0])
 
     def _positions(
         self, vision_mask: Bool[Tensor, "token"], media: Sequence[Medium], metadata: Sequence[dict[str, Any]]

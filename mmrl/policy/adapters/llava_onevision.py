@@ -1,11 +1,13 @@
 """LLaVA-OneVision: a lone image is a thumbnail and a grid of tiles. One of several, or a frame, is a single tile."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from PIL.Image import Image
+from PIL.Image import Image, Resampling
 from torch import Tensor
+from transformers.image_processing_utils import select_best_resolution
 
 from mmrl.policy.adapters.family import KEEP_8_BIT
 from mmrl.policy.adapters.tiles import TileAdapter
@@ -37,10 +39,21 @@ class LlavaOnevisionAdapter(TileAdapter):
         return f"this model reads frames at {self.tile} x {self.tile} only. Take fewer frames instead"
 
     def _images(self, sample: Sample, images: list[Image]) -> Iterator[tuple[Medium, str]]:
+        if len(images) == 1 and (most := sample.image_options.get(0, {}).get("max_pixels")):
+            images = [self._within(images[0], most)]
         output = self.processor.image_processor([images], return_tensors="pt", **KEEP_8_BIT)
         for index, (image, tiles) in enumerate(zip(images, output["pixel_values"], strict=True)):
             medium = Medium.of(tiles.to(torch.uint8), size=(image.height, image.width))
             yield medium, self.processor.replace_image_token(output, index)
+
+    def _within(self, image: Image, max_pixels: int) -> Image:
+        """The image, made smaller until its tiles and thumbnail keep to the limit, or until one tile covers it."""
+        grids, (width, height) = self.config.image_grid_pinpoints, image.size
+        while max(width, height) > self.tile:
+            if math.prod(select_best_resolution((height, width), grids)) + self.tile**2 <= max_pixels:
+                break
+            width, height = (max(1, int(side * 0.95)) for side in (width, height))
+        return image.resize((width, height), Resampling.BICUBIC)
 
     def token_count(self, medium: Medium) -> int:
         """How many vision tokens it has. The template puts nothing between one medium's and the next's."""

@@ -1,7 +1,9 @@
 """SmolVLM: square tiles of one size, and ordinary positions."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
+from itertools import count
 from typing import Any
 
 import torch
@@ -45,15 +47,20 @@ class SmolVLMAdapter(FamilyAdapter):
     def _expand(self, sample: Sample, text: str, media: Sequence[Image | Clip], do_resize: bool) -> Prompt:
         first, *rest = re.split("<image>|<video>", text)
         prepared, pieces = [], [first]
+        limits = (sample.image_options.get(index, {}).get("max_pixels") for index in count())
         for item, after in zip(media, rest, strict=True):
-            medium, tokens = self._video(item) if isinstance(item, Clip) else self._image(item)
+            medium, tokens = self._video(item) if isinstance(item, Clip) else self._image(item, next(limits))
             prepared.append(medium)
             pieces += [tokens, after]
         ids = self.tokenizer("".join(pieces), **self._text_options(text))["input_ids"][0]
         return Prompt(sample, text, ids, self._vision_mask(ids), torch.arange(len(ids))[None], prepared)
 
-    def _image(self, image: Image) -> tuple[Medium, str]:
-        output = self.processor.image_processor([[image]], return_row_col_info=True, return_tensors="pt", **KEEP_8_BIT)
+    def _image(self, image: Image, max_pixels: int | None) -> tuple[Medium, str]:
+        settings: dict[str, Any] = {"return_row_col_info": True, "return_tensors": "pt", **KEEP_8_BIT}
+        if max_pixels:  # the processor would enlarge it again. One tile is the thumbnail.
+            side = self.tile * math.isqrt(max(2, int(max_pixels // self.tile**2)) - 1)
+            settings["size"] = {"longest_edge": min(side, self.processor.image_processor.size["longest_edge"])}
+        output = self.processor.image_processor([[image]], **settings)
         return Medium.of(output["pixel_values"][0].to(torch.uint8)), self.processor.replace_image_token(output, 0)
 
     def _video(self, clip: Clip) -> tuple[Medium, str]:

@@ -121,11 +121,28 @@ def test_internvls_settings_limit_an_images_tokens(tiny, settings, tiles, tokens
     assert len(policy.vision_encoder([prompt])) == tokens
 
 
-@pytest.mark.parametrize(("most", "tiles"), [(500, 1), (3 * 32**2, 3), (10**6, 4)])
-def test_a_records_own_limit_bounds_internvls_tiles(tiny, most, tiles):
-    image = picture(0, 300, 100)
-    record = replace(sample("?", [image]), image_options={0: {"max_pixels": most}})
-    assert len(adapter_of(tiny("internvl")).prepare(record, [image]).media[0].pixels) == tiles
+def limited(adapter, images, most):
+    record = replace(sample("?", images), image_options={0: {"max_pixels": most}})
+    return adapter.prepare(record, images).media
+
+
+@pytest.mark.parametrize(
+    ("kind", "tiles"), [("internvl", [1, 3, 3, 4]), ("smolvlm", [1, 1, 1, 3]), ("llava_onevision", [2, 3, 4, 7])]
+)
+def test_a_records_own_limit_bounds_an_images_tiles(tiny, kind, tiles):
+    adapter, image = adapter_of(tiny(kind)), picture(0, 300, 115)
+    found = [limited(adapter, [image], count * adapter.tile**2)[0] for count in (1, 3, 4, 1000)]
+    assert [len(medium.pixels) for medium in found] == tiles
+    assert found[-1].digests == prompt_of(adapter, [image]).media[0].digests
+
+
+@pytest.mark.parametrize("kind", ["qwen3_vl", "glm4v"])
+def test_the_processors_least_size_gives_way_to_a_records_own_limit(tiny, kind):
+    adapter = load_adapter(tiny(kind), {"size": {"shortest_edge": 65536, "longest_edge": 10**6}})
+    images = [picture(0, 300, 200), picture(1, 100, 90)]
+    first, second = limited(adapter, images, 20_000)
+    assert 10_000 < first.pixels[0, 0].numel() <= 20_000
+    assert second.digests == prompt_of(adapter, images).media[1].digests
 
 
 def test_internvl_reads_frames_as_it_reads_tiles_whatever_its_video_processor_says(tiny, tmp_path):
