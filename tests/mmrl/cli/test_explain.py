@@ -73,10 +73,11 @@ def test_markup_stays_text_and_characters_stay_whole(explain, tiny):
     assert {token.text for token in page.find(".special")} == {end}
 
 
-def test_a_model_without_an_adapter_gets_what_can_be_measured(explain):
+def test_a_model_without_an_adapter_gets_every_measure(explain):
     page, found = explain("--image", "0.png", kind="llava")
-    assert (found["signals"]["visual"], list(found["credit"]), len(page.find(".tokens"))) == (None, ["PEPO"], 2)
-    assert "cannot alter the media" in page.text
+    assert any(found["signals"]["visual"])
+    assert list(found["credit"]) == ["PEPO", "VideoKTR", "VPPO", "PGPO"]
+    assert "Not measured" not in page.text
 
 
 @pytest.mark.parametrize(
