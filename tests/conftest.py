@@ -4,6 +4,7 @@ from functools import cache
 
 import pytest
 from jsonargparse import _signatures
+from transformers import AutoModelForImageTextToText
 
 from mmrl.cli import main
 from mmrl.modules import base
@@ -52,7 +53,7 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="module")
 def loaded_once():
     """For a file whose tests never change a model's folder: each is read once, and a policy gets a copy."""
-    weights, adapters = cache(loading.AutoModelForImageTextToText.from_pretrained), cache(loading.load_adapter)
+    weights, adapters = cache(AutoModelForImageTextToText.from_pretrained), cache(loading.load_adapter)
 
     def copied(name, **options):
         return deepcopy(weights(name, **options))
@@ -61,7 +62,7 @@ def loaded_once():
         return loading.load_adapter(name, processor_kwargs) if processor_kwargs else adapters(name)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loading.AutoModelForImageTextToText, "from_pretrained", copied)
+        patch.setattr(AutoModelForImageTextToText, "from_pretrained", copied)
         patch.setattr(base, "load_adapter", adapter)
         yield
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from mmrl.cli.export import add_trust_option
 from mmrl.cli.help import TOOLS, reject_unknown
 from mmrl.records.sample import Sample
 from mmrl.utils.errors import ConfigError, MMRLError, at_least_one, brief, require
@@ -21,7 +22,7 @@ examples:
 # The loaders' messages speak of a training run. Here the same settings have other names.
 _WORDING = {
     r"--model\.model_name": "--model",
-    r"--(model|data)\.(?=processor_kwargs|num_frames)": "--",
+    r"--(model|data)\.(?=processor_kwargs|chat_template_kwargs|revision|trust_remote_code|num_frames)": "--",
     r", or take the record out": "",
     r"the record lists": "the command gives",
 }
@@ -60,7 +61,7 @@ def _parse(words: list[str]) -> Namespace:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("--model", metavar="NAME_OR_DIR", help="a Hugging Face Hub id, or a folder such as `mmrl export` writes")
+    add("--model", metavar="NAME_OR_DIR", help="a Hugging Face Hub id, a model's folder, a PEFT folder or a checkpoint")
     add("--image", metavar="FILE", action="append", default=[], help="an image; repeat it for several")
     add("--video", metavar="FILE", help="a video file, or a folder of frames one second apart")
     add("--prompt", metavar="TEXT", help="the question; the media come first, unless <image> or <video> places them")
@@ -70,6 +71,9 @@ def _parse(words: list[str]) -> Namespace:
     add("--num_frames", metavar="N", type=int, help="frames to take from the video (default: 8)")
     add("--max_new_tokens", metavar="N", type=int, default=256, help="the longest completion (default: 256)")
     add("--processor_kwargs", metavar="MAP", default="{}", help="as in training: '{do_image_splitting: false}'")
+    add("--chat_template_kwargs", metavar="MAP", default="{}", help="as in training: '{enable_thinking: false}'")
+    add("--revision", metavar="NAME", help="a branch, tag or commit of a model on the Hub")
+    add_trust_option(parser)
     add("--device", metavar="NAME", help="such as cpu or cuda:1 (default: cuda if there is one)")
     add("--seed", metavar="N", type=int, default=0, help="fixes the shuffles and the blackened patches (default: 0)")
     options, unknown = parser.parse_known_args(words)
@@ -81,12 +85,9 @@ def _parse(words: list[str]) -> Namespace:
     at_least_one(**{"--num_frames": options.num_frames, "--max_new_tokens": options.max_new_tokens})
     for name in ("prompt", "completion"):
         require(not re.search("[\ud800-\udfff]", getattr(options, name) or ""), f"--{name} is not valid UTF-8.")
-    require(
-        not (options.model.endswith(".ckpt") and os.path.exists(options.model)),
-        f"{options.model} is a checkpoint. Run `mmrl export {options.model} DIR`, and give DIR as --model.",
-    )
     _check_files(options)
-    options.processor_kwargs = _mapping(options.processor_kwargs)
+    options.processor_kwargs = _mapping("--processor_kwargs", options.processor_kwargs)
+    options.chat_template_kwargs = _mapping("--chat_template_kwargs", options.chat_template_kwargs)
     return options
 
 
@@ -103,14 +104,14 @@ def _check_files(options: Namespace) -> None:
             require(other == flag, f"{flag} and {other} are both {path}. Give {flag} a file of its own.")
 
 
-def _mapping(text: str) -> dict[str, Any]:
+def _mapping(flag: str, text: str) -> dict[str, Any]:
     try:
         values = yaml.safe_load(text)
     except yaml.YAMLError:
         values = None
     require(
         isinstance(values, dict) and all(isinstance(key, str) for key in values),
-        f"--processor_kwargs must be a map, such as '{{do_image_splitting: false}}'; got {text!r}.",
+        f"{flag} must be a map, such as '{{do_image_splitting: false}}'; got {text!r}.",
     )
     return values
 
@@ -130,6 +131,7 @@ def _explain(options: Namespace) -> Any:
 
     from mmrl.pages.explanation import completion_ids, explain
     from mmrl.policy.loading import load_adapter, load_policy
+    from mmrl.policy.origin import find_origin
     from mmrl.policy.policy import PolicyOptions
     from mmrl.records.rollouts import Sampling
 
@@ -140,7 +142,9 @@ def _explain(options: Namespace) -> Any:
     except (AssertionError, ImportError, RuntimeError) as error:
         raise ConfigError(f"--device {options.device} cannot be used ({brief(error)}). Try cpu.") from error
     sample = _sample(options)
-    adapter = load_adapter(options.model, options.processor_kwargs)
+    settings = {name: getattr(options, name) for name in ("revision", "processor_kwargs", "chat_template_kwargs")}
+    origin = find_origin(options.model, trust_remote_code=options.trust_remote_code == "true", **settings)
+    adapter = load_adapter(origin)
     prompt = adapter.prepare(sample, sample.images, sample.videos)
     ids = None if options.completion is None else completion_ids(adapter, options.completion)
     length = len(ids) if ids else options.max_new_tokens
@@ -150,5 +154,5 @@ def _explain(options: Namespace) -> Any:
         f"{adapter.context_length}. Lower --num_frames or --max_new_tokens, or the image size in --processor_kwargs.",
     )
     dtype = torch.float32 if device.type == "cpu" else "auto"
-    policy = load_policy(options.model, adapter, PolicyOptions(), dtype).to(device)
+    policy = load_policy(origin, adapter, PolicyOptions(), dtype).to(device)
     return explain(policy, prompt, Sampling(temperature=0, max_new_tokens=length, seed=options.seed), ids)

@@ -5,6 +5,7 @@ folder beside it that has those, in torch's distributed format. Reading either r
 ``weights_only`` is false.
 """
 
+import os
 import pickle
 import shutil
 import warnings
@@ -40,6 +41,7 @@ class CheckpointFiles(TorchCheckpointIO):
         if "://" in str(path):
             super().save_checkpoint(checkpoint, path, storage_options)
         else:
+            _spare_start(Path(path), checkpoint)
             _replace(Path(path), checkpoint)
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
@@ -56,6 +58,14 @@ def use_checkpoint_files(strategy: Strategy, ranks: Ranks) -> None:
     if isinstance(strategy, DDPStrategy):
         # Rank 0 alone writes. If it failed, the others would wait at a barrier and die with a traceback.
         strategy.save_checkpoint = ranks.together()(partial(type(strategy).save_checkpoint, strategy))  # type: ignore[method-assign]
+
+
+def _spare_start(path: Path, checkpoint: dict[str, Any]) -> None:
+    start = checkpoint.get("mmrl", {}).get("origin", {}).get("name")
+    require(
+        not start or Path(start).resolve() != path.resolve(),
+        f"This run started from {path}, which it needs as its base or to resume. Save its checkpoints elsewhere.",
+    )
 
 
 def _replace(path: Path, content: dict[str, Any]) -> None:
@@ -92,6 +102,7 @@ def _slots(checkpoint: dict[str, Any]) -> dict[str, tuple[dict[Any, Any], Any]]:
 
 def write_sharded(checkpoint: dict[str, Any], path: Path, strategy: Strategy) -> None:
     """Every rank writes its shards to a new folder. Only then does the index come to name it."""
+    _spare_start(path, checkpoint)
     for optimizer in checkpoint.get("optimizer_states", []):
         optimizer["state"] = {number: dict(state) for number, state in optimizer["state"].items()}  # not the live ones
     shards = {}
@@ -122,6 +133,7 @@ def read_checkpoint(
     weights: Mapping[str, Tensor] | None = None,
     trained: Sequence[Tensor] | None = None,
     weights_only: bool | None = None,
+    map_location: Any = "cpu",
 ) -> dict[str, Any]:
     """A checkpoint of either kind, as Lightning's dict.
 
@@ -129,9 +141,10 @@ def read_checkpoint(
         path: The file or folder.
         weights: A model's state. Each weight comes sharded as it is here, and a rank reads only its part.
         trained: The optimiser's weights, whose state comes sharded likewise. If empty, that state is not read.
-        weights_only: As for ``torch.load``.
+        weights_only: As for ``torch.load``, except that only False turns it off.
+        map_location: As for ``torch.load``. It does not apply to shards.
     """
-    checkpoint = read_index(path, weights_only)
+    checkpoint = read_index(path, weights_only, map_location)
     if trained is not None and not trained:
         checkpoint.pop("optimizer_states", None)
     reader = _open_shards(path, checkpoint.pop("shards")) if "shards" in checkpoint else None
@@ -141,9 +154,10 @@ def read_checkpoint(
         like = (weights or {}).get(owner) if kind == "weight" else _item(trained or [], int(owner))
         if name in stored:
             size, dtype = stored[name].size, stored[name].properties.dtype
-            fits = like is not None and like.shape == size
-            empty = torch.empty_like(like, dtype=dtype) if fits else torch.empty(size, dtype=dtype)  # type: ignore[arg-type]
-            holder[key] = wanted[name] = empty
+            if like is not None and like.shape == size:
+                holder[key] = wanted[name] = torch.empty_like(like, dtype=dtype)
+            else:
+                holder[key] = wanted[name] = torch.empty(size, dtype=dtype, device="cpu")
         elif like is not None and like.shape == getattr(holder[key], "shape", None):
             holder[key] = shard_like(holder[key], like)
         require(kind != "weight" or holder[key] is not None, f"The checkpoint {path} lacks the shards of {key}. {_FIX}")
@@ -182,13 +196,45 @@ def _item(values: Sequence[Tensor], index: int) -> Tensor | None:
     return values[index] if index < len(values) else None
 
 
-def read_index(path: Path, weights_only: bool | None = None) -> dict[str, Any]:
+def weights_dtype(path: Path, weights_only: bool | None = None) -> torch.dtype:
+    """The dtype that a checkpoint's weights were trained in."""
+    checkpoint = read_index(path, weights_only)
+    if "shards" in checkpoint:
+        shards = _open_shards(path, checkpoint["shards"]).tensors
+        return next(each.properties.dtype for name, each in shards.items() if name.startswith("weight/"))
+    return next(each.dtype for each in checkpoint["state_dict"].values() if each.is_floating_point())
+
+
+def read_anywhere(source: Any, weights_only: bool | None, map_location: Any) -> dict[str, Any]:
+    """A checkpoint without its optimiser's shards, from a path, a URL or an open file."""
+    if not isinstance(source, str | os.PathLike):
+        checkpoint = torch.load(source, map_location, weights_only=weights_only is not False)
+    elif "://" in str(source):
+        checkpoint = CheckpointFiles().load_checkpoint(source, weights_only=weights_only)
+    else:
+        return read_checkpoint(Path(source), None, [], weights_only, map_location)
+    check_checkpoint(checkpoint, "This checkpoint")
+    return checkpoint
+
+
+def check_checkpoint(checkpoint: Any, name: object) -> None:
+    """Reject what another program or a later release wrote."""
+    require(isinstance(checkpoint, dict) and "mmrl" in checkpoint, f"{name} was not written by mmrl. {_FIX}")
+    check_format(checkpoint["mmrl"]["format_version"], "The checkpoint")
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Whether a model's name stands for a checkpoint of either kind, and not for a model's folder or a Hub id."""
+    return os.path.isfile(path) or os.path.isfile(path / _INDEX) or path.suffix == ".ckpt"
+
+
+def read_index(path: Path, weights_only: bool | None = None, map_location: Any = "cpu") -> dict[str, Any]:
     """All that a checkpoint holds but its shards. Tensors are mapped, and not read until they are used."""
     require(path.exists(), f"The checkpoint {path} does not exist. {_FIX}")
     file = path / _INDEX if path.is_dir() else path
     try:
         # Left at None, an environment variable could turn torch's check off.
-        checkpoint = torch.load(file, "cpu", weights_only=weights_only is not False, mmap=True)
+        checkpoint = torch.load(file, map_location, weights_only=weights_only is not False, mmap=True)
     except pickle.UnpicklingError as error:
         raise ConfigError(
             f"The checkpoint {path} holds objects other than tensors and plain values, most likely from a callback's "
@@ -196,8 +242,7 @@ def read_index(path: Path, weights_only: bool | None = None) -> dict[str, Any]:
         ) from error
     except (OSError, RuntimeError) as error:
         raise ConfigError(f"Cannot read the checkpoint {path}: it is truncated, or is not one. {_FIX}") from error
-    require(isinstance(checkpoint, dict) and "mmrl" in checkpoint, f"{path} was not written by mmrl. {_FIX}")
-    check_format(checkpoint["mmrl"]["format_version"], "The checkpoint")
+    check_checkpoint(checkpoint, path)
     if "shards" in checkpoint:
         _open_shards(path, checkpoint["shards"])  # so that a fault shows before any model has loaded
     return checkpoint
