@@ -58,8 +58,9 @@ def loaded_once():
     def copied(name, **options):
         return deepcopy(weights(name, **options))
 
-    def adapter(name, processor_kwargs):
-        return loading.load_adapter(name, processor_kwargs) if processor_kwargs else adapters(name)
+    def adapter(origin):
+        plain = not (origin.processor or origin.processor_kwargs or origin.chat_template_kwargs or origin.changes)
+        return adapters(origin.name) if plain else loading.load_adapter(origin)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(AutoModelForImageTextToText, "from_pretrained", copied)

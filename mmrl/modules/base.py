@@ -1,15 +1,14 @@
-"""A policy inside a LightningModule: loading, sampling, evaluation and checkpoints. ``GRPO`` adds the training."""
+"""A policy inside a LightningModule: loading, sampling and evaluation. ``TrainingModule`` adds the training."""
 
 import math
-import warnings
 from collections.abc import Collection
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import WeightAveraging
 
+from mmrl.modules.checkpointed import Checkpointed
 from mmrl.policy.loading import load_adapter, load_policy, load_sharded_policy
 from mmrl.policy.lora import LoRA
 from mmrl.policy.policy import Policy, PolicyOptions
@@ -29,15 +28,19 @@ from mmrl.training.collect import Batch
 from mmrl.training.evaluate import Evaluator
 from mmrl.training.precision import WEIGHT_DTYPES, float32_by_default
 from mmrl.utils.errors import at_least_one, require
-from mmrl.utils.formats import FORMAT_VERSION, check_format
 
 
-class PolicyModule(LightningModule):
+class PolicyModule(Checkpointed):
     """Samples completions from a vision-language model, and scores them.
 
     Args:
-        model_name: A Hugging Face Hub id, or a folder.
+        model_name: A Hub id, a model's folder, a PEFT folder or an mmrl checkpoint. In Python, also a loaded model.
+        revision: A branch, tag or commit of a model on the Hub.
+        trust_remote_code: Run the code in the model's own files.
+        attn_implementation: As in transformers. On the packed path it applies to the vision encoder alone.
+        processor: A Hub id or a folder, or in Python a loaded processor or tokenizer. Default: the model's.
         processor_kwargs: Settings for the model's processor, such as the image size.
+        chat_template_kwargs: Variables for the chat template, such as enable_thinking.
         rewards: Each is a built-in reward, a ``Reward`` of your own, or ``file.py:function``. Default: ExactAnswer.
         sampler: The generation backend: native, vllm, VLLMServerSampler or a ``Sampler`` of your own. Default: native.
         temperature: For sampling in training, and for every pass that scores those samples.
@@ -53,18 +56,21 @@ class PolicyModule(LightningModule):
         gradient_checkpointing: Recompute each decoder layer's activations in the backward pass, to save memory.
         micro_batch_tokens: The most tokens in a forward pass. It changes memory and speed, and never the gradient.
             Default: 4096, or on a CPU 512 more than the longest prompt, and at least twice that prompt.
-        share_prefix: Prefill each prompt once for its whole group. Default: on for every model that has an adapter.
+        share_prefix: Prefill each prompt once for its whole group. Default: on for every model that can be packed.
         feature_cache_gb: Host memory, in GiB, in which a frozen vision encoder's output is kept for later epochs.
         speedups: Switches for the faster kernels, and for the patches of torch and transformers. Default: all are on.
     """
-
-    policy: Policy
 
     def __init__(
         self,
         model_name: str,
         *,
+        revision: str | None = None,
+        trust_remote_code: bool = False,
+        attn_implementation: str | None = None,
+        processor: Any = None,
         processor_kwargs: dict[str, Any] | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
         rewards: list[Reward | str] | None = None,
         sampler: Sampler | ShortName | None = None,
         temperature: float = 1.0,
@@ -95,8 +101,16 @@ class PolicyModule(LightningModule):
             val_samples == 1 or val_temperature > 0,
             f"val_samples is {val_samples}, but greedy completions are all the same. Set val_temperature above 0.",
         )
-        lora = LoRA(**lora) if isinstance(lora, dict) else lora  # as a checkpoint holds it
-        self.model_name = model_name
+        lora = LoRA(**lora) if isinstance(lora, dict) else lora  # as a checkpoint holds them
+        speedups = Speedups(**speedups) if isinstance(speedups, dict) else speedups
+        self._keep_model(model_name)
+        self._origin_options = {
+            "revision": revision,
+            "trust_remote_code": trust_remote_code,
+            "attn_implementation": attn_implementation,
+            "processor": processor,
+            "chat_template_kwargs": chat_template_kwargs,
+        }
         self.processor_kwargs = processor_kwargs
         self.max_prompt_tokens = max_prompt_tokens
         self.rewards = RewardSet(["ExactAnswer"] if rewards is None else rewards, pass_reward)
@@ -120,12 +134,13 @@ class PolicyModule(LightningModule):
         self._skipped: set[str] = set()
         self._evaluator = Evaluator(self, self._skipped)
         self._had_cudnn_attention = False
+        self._keep_options()
 
     @property
     def preparer(self) -> Preparer:
         """Turns samples into this model's prompts. It needs the processor alone, and no weights."""
         if self._preparer is None:
-            adapter = load_adapter(self.model_name, self.processor_kwargs)
+            adapter = load_adapter(self.origin)
             limit = self.max_prompt_tokens
             if limit is None and adapter.context_length:
                 limit = adapter.context_length - self.sampling.max_new_tokens
@@ -138,6 +153,7 @@ class PolicyModule(LightningModule):
         return self._preparer
 
     def setup(self, stage: str) -> None:
+        require(self._left_out is None, str(self._left_out))
         require(
             self.trainer.precision in WEIGHT_DTYPES,
             f"Precision {self.trainer.precision} is not supported. Set --trainer.precision to one of "
@@ -160,7 +176,7 @@ class PolicyModule(LightningModule):
 
     def _load_policy(self, options: PolicyOptions, frozen: bool = False) -> Policy:
         dtype = WEIGHT_DTYPES[self.trainer.precision] if self._trainer else torch.float32
-        source = (self.model_name, self.preparer.adapter, options, dtype)
+        source = (self._reference_origin() if frozen else self.origin, self.preparer.adapter, options, dtype)
         if self._trainer and isinstance(self.trainer.strategy, FSDP):
             return load_sharded_policy(*source, self.trainer.strategy.sharding, self.ranks, frozen)
         policy = load_policy(*source)
@@ -229,35 +245,3 @@ class PolicyModule(LightningModule):
         for name, value in results.items():
             exact = torch.tensor(value, dtype=torch.float32)
             self.log(name, exact, prog_bar=name in on_progress_bar, batch_size=1, rank_zero_only=True)
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        lora = self.policy_options.lora
-        checkpoint["mmrl"] = {"format_version": FORMAT_VERSION, "seed": self.seed}
-        # Enough to rebuild the policy. The run's config.yaml has the other options.
-        checkpoint["hyper_parameters"] = {
-            "model_name": self.model_name,
-            "processor_kwargs": self.processor_kwargs,
-            "freeze_vision": self.policy_options.freeze_vision,
-            "lora": lora and asdict(lora),
-        }
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        require("mmrl" in checkpoint, "This checkpoint was not written by mmrl. Check --ckpt_path.")
-        check_format(checkpoint["mmrl"]["format_version"], "The checkpoint")
-        stored = checkpoint["state_dict"]
-        require(
-            {name: value.shape for name, value in stored.items()} == {n: v.shape for n, v in self.state_dict().items()},
-            f"The checkpoint's weights do not fit {self.model_name!r}: it was trained from "
-            f"{checkpoint['hyper_parameters']['model_name']!r}. Use the config.yaml of its run folder.",
-        )
-        trained, lora = checkpoint["hyper_parameters"].get("lora"), self.policy_options.lora
-        # load_from_checkpoint puts the caller's own LoRA, if any, in the place of the stored one.
-        if isinstance(trained, dict) and lora and trained["alpha"] != lora.alpha:
-            warnings.warn(
-                f"The checkpoint's adapters were trained with an alpha of {trained['alpha']}, and the config's is "
-                f"{lora.alpha}, which rescales them. Set --model.lora.alpha {trained['alpha']} for the same model.",
-                stacklevel=1,
-            )
-        self.seed = checkpoint["mmrl"]["seed"]
-        self.policy.forget_features(everything=True)
-        self.policy.version += 1

@@ -9,6 +9,7 @@ from typing import Any
 from mmrl.records.sample import Sample
 from mmrl.rewards.runtime.async_calls import call_each, is_async
 from mmrl.rewards.score import Score
+from mmrl.utils.arguments import KeepsArguments
 from mmrl.utils.errors import require
 
 
@@ -50,7 +51,7 @@ class Completion:
         return replace(self, sample=replace(self.sample, images=[], videos=[]), thumbnails=[])
 
 
-class Reward:
+class Reward(KeepsArguments):
     """Override ``score`` to score one completion at a time, sync or async, or ``__call__`` to score a batch.
 
     Args:

@@ -10,6 +10,7 @@ from mmrl.policy.preparer import Preparer
 from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Rollouts, Sampling
 from mmrl.scaling.ranks import Ranks
+from mmrl.utils.arguments import KeepsArguments
 
 
 class SamplerRun(Protocol):
@@ -27,7 +28,7 @@ class SamplerRun(Protocol):
     def trainer(self) -> Any: ...
 
 
-class Sampler(ABC):
+class Sampler(KeepsArguments, ABC):
     """Generates completions. It ignores the sampling defaults that a checkpoint ships."""
 
     def check(self, module: SamplerRun) -> None:

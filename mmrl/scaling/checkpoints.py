@@ -28,7 +28,7 @@ from mmrl.scaling.shard_reader import ShardReader
 from mmrl.scaling.sharding import shard_like
 from mmrl.utils.errors import ConfigError, MMRLError, brief, require
 from mmrl.utils.files import atomic_write
-from mmrl.utils.formats import check_format
+from mmrl.utils.formats import CHECKPOINT_VERSION, check_format
 
 _INDEX = "meta.pt"
 _FIX = "Give RUN_FOLDER/checkpoints/last.ckpt."
@@ -220,7 +220,7 @@ def read_anywhere(source: Any, weights_only: bool | None, map_location: Any) -> 
 def check_checkpoint(checkpoint: Any, name: object) -> None:
     """Reject what another program or a later release wrote."""
     require(isinstance(checkpoint, dict) and "mmrl" in checkpoint, f"{name} was not written by mmrl. {_FIX}")
-    check_format(checkpoint["mmrl"]["format_version"], "The checkpoint")
+    check_format(checkpoint["mmrl"]["format_version"], "The checkpoint", CHECKPOINT_VERSION)
 
 
 def is_checkpoint(path: Path) -> bool:
