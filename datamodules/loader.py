@@ -1,7 +1,9 @@
 """A resumable, distributed data loader, whose order depends on the seed and the epoch alone."""
 
 import math
+import os
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,11 +12,13 @@ from torch.utils.data import DataLoader
 
 from mmrl.records.prompt import PromptBatch
 from mmrl.utils.errors import RecordError, require
+from mmrl.utils.lifetime import end_with_parent, leave_signals_to_parent
 from mmrl.utils.seeds import derive_seed, generator
 
+from .checksum import checksum
 from .prompts import PromptDataset
 
-# Records, spread over the dataset, by which a resumed run knows that it has the same one.
+# Records, spread over the dataset, that are checksummed as they are read, which covers options such as `columns`.
 _CHECKSUM_RECORDS = 64
 
 
@@ -53,6 +57,7 @@ class PromptLoader:
             batch_sampler=self._batches,
             collate_fn=dataset.collate,
             num_workers=num_workers,
+            worker_init_fn=_start_worker,
             persistent_workers=num_workers > 0,
             generator=torch.Generator(),  # or starting an epoch would move the global RNG
         )
@@ -81,6 +86,8 @@ class PromptLoader:
         self._loader._iterator = None
         if workers is not None:
             workers._shutdown_workers()
+            for worker in workers._workers:  # torch ends a stuck one with SIGTERM, which these outlast
+                worker.kill()
 
     def state_dict(self) -> dict[str, Any]:
         """What must stay the same for a run to resume. The keys are stored in checkpoints."""
@@ -90,11 +97,17 @@ class PromptLoader:
             "the prompts in a batch, over all ranks": self.global_size,
             "shuffle": self.shuffle,
             "the checksum of the records": derive_seed(*map(self._describe, probes)),
+            "the checksum of every record": self._checksum,
         }
+
+    @cached_property
+    def _checksum(self) -> str | None:
+        return checksum(self.dataset.samples)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         now = self.state_dict()
-        changes = [f"{name} was {state[name]} and is {now[name]}" for name in now if state[name] != now[name]]
+        changed = [name for name in now if state.get(name, now[name]) != now[name]]  # older checkpoints lack a key
+        changes = [f"{name} was {state[name]} and is {now[name]}" for name in changed]
         require(
             not changes,
             f"The run cannot go on where it stopped, because its data have changed: {'; '.join(changes)}. Put them "
@@ -108,3 +121,8 @@ class PromptLoader:
         except RecordError:
             return ""
         return f"{sample.id} {sample.question} {sample.answer}"
+
+
+def _start_worker(number: int) -> None:
+    leave_signals_to_parent()
+    end_with_parent(os.getppid())  # torch's own watchdog leaves a worker that is busy, or has a batch to hand over

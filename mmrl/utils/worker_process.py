@@ -21,6 +21,7 @@ from typing import IO, Any
 import cloudpickle
 
 from mmrl.utils.errors import MMRLError, brief
+from mmrl.utils.lifetime import end_with_parent, leave_signals_to_parent
 
 _MAIN = f"import json, sys; sys.path[:] = json.loads(sys.argv[1]); from {__name__} import serve; serve()"
 _GRACE_SECONDS = 5
@@ -103,8 +104,9 @@ class WorkerProcess:
         self._socket, theirs = socket.socketpair()
         self._replies = self._socket.makefile("rb")
         with theirs:
+            arguments = [json.dumps([*map(str, sys.path)]), str(theirs.fileno()), str(os.getpid())]
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-c", _MAIN, json.dumps([*map(str, sys.path)]), str(theirs.fileno())],
+                [sys.executable, "-P", "-u", "-c", _MAIN, *arguments],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env={**os.environ, **self.env},
@@ -142,6 +144,8 @@ def _release(process: subprocess.Popen[bytes], owner: int, connection: socket.so
 
 def serve() -> None:
     """The subprocess: run calls until the socket closes."""
+    leave_signals_to_parent()
+    end_with_parent(int(sys.argv[3]))
     connection = socket.socket(fileno=int(sys.argv[2]))
     connection.set_inheritable(False)
     connection.setblocking(True)  # whatever default timeout the parent's sockets have
@@ -166,7 +170,7 @@ def serve() -> None:
 
 
 def _attempt(method: Callable[..., Any], arguments: tuple[Any, ...], timeout: float) -> tuple[Any, Exception | None]:
-    # In case the parent is killed meanwhile. This watchdog is a C thread, so no computation can block it.
+    # In case the parent is killed while a call holds the GIL. This watchdog is a C thread, so nothing can block it.
     faulthandler.dump_traceback_later(max(timeout, 0) + _GRACE_SECONDS, exit=True)
     try:
         return method(*arguments), None
