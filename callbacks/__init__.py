@@ -8,12 +8,14 @@ from .entropy.stare import STARE
 from .entropy.top_entropy import TopEntropyMask
 from .run.checkpoint import LastCheckpoint
 from .run.completions import CompletionsLog
+from .run.preemption import SaveOnSigterm
 from .run.progress import ProgressBar
 from .run.report import RunReport
 from .run.requeue import SlurmRequeue
 from .run.rollout_monitor import RolloutMonitor
 from .run.sampler_gap import SamplerGapMonitor
 from .run.summary import RunSummary
+from .run.tables import CompletionsTable
 
 __all__ = [
     "STARE",
@@ -21,6 +23,7 @@ __all__ = [
     "ClipCov",
     "CollapseGuard",
     "CompletionsLog",
+    "CompletionsTable",
     "EntropyMinimisation",
     "KLCov",
     "LastCheckpoint",
@@ -29,6 +32,7 @@ __all__ = [
     "RunReport",
     "RunSummary",
     "SamplerGapMonitor",
+    "SaveOnSigterm",
     "SlurmRequeue",
     "TopEntropyMask",
 ]

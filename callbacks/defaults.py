@@ -12,12 +12,14 @@ from mmrl.utils.errors import require
 from .entropy.conflicts import listed_twice
 from .run.checkpoint import LastCheckpoint
 from .run.completions import CompletionsLog
+from .run.preemption import SaveOnSigterm, StopOnSigterm
 from .run.progress import ProgressBar
 from .run.report import RunReport
 from .run.requeue import SlurmRequeue
 from .run.rollout_monitor import RolloutMonitor
 from .run.sampler_gap import SamplerGapMonitor
 from .run.summary import RunSummary
+from .run.tables import CompletionsTable, shows_tables
 
 
 def with_defaults(callbacks: list[Callback], trainer: Any) -> list[Callback]:
@@ -28,12 +30,16 @@ def with_defaults(callbacks: list[Callback], trainer: Any) -> list[Callback]:
         require(stateless or keys.count(each.state_key) == 1, listed_twice(each))
     writes = trainer.logger is not False and not trainer.fast_dev_run
     saves = trainer.enable_checkpointing is not False
+    loggers = trainer.logger if isinstance(trainer.logger, list | tuple) else [trainer.logger]
     rivals = {ProgressBar: AnyProgressBar, LastCheckpoint: (LastCheckpoint, ModelCheckpoint)}
     wanted = {
         ProgressBar: trainer.enable_progress_bar is not False,
         LastCheckpoint: saves,
         SlurmRequeue: saves and job_id() is not None,
+        SaveOnSigterm: saves,
+        StopOnSigterm: not saves,
         CompletionsLog: writes,
+        CompletionsTable: writes and any(map(shows_tables, loggers)),
         RunReport: writes,
         RunSummary: writes,
         SamplerGapMonitor: True,

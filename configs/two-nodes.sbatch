@@ -11,5 +11,6 @@
 #SBATCH --signal=SIGUSR1@900
 
 # Submit this from a folder that both nodes see, with mmrl on the PATH. Further words go to mmrl.
+# A job that is pre-empted, requeued or submitted again goes on from its last checkpoint, in the same run folder.
 # A rank that dies must end the job, or the others would wait for it until their timeout.
-srun --kill-on-bad-exit=1 mmrl fit --config two-nodes "$@"
+srun --kill-on-bad-exit=1 mmrl fit --config two-nodes --ckpt_path last "$@"

@@ -38,8 +38,13 @@ class LastCheckpoint(Checkpoint):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.step, self.time, self.due, self.saved = trainer.global_step, time.monotonic(), False, True
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
+    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
         self.saved = False
+
+    def on_validation_start(self, *_: Any) -> None:
+        self.saved = False  # a validation moves callbacks' state, even if the weights are saved already
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         if trainer.global_step >= getattr(pl_module, "total_updates", math.inf):
             return  # the last validation or the end of training saves it
         late = trainer.strategy.broadcast(time.monotonic() - self.time >= 60 * self.every_minutes)
@@ -48,7 +53,6 @@ class LastCheckpoint(Checkpoint):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
-            self.saved = False  # a validation moves callbacks' state, even if the weights are saved already
             self._save_between_rollouts(trainer, pl_module)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -63,3 +67,11 @@ class LastCheckpoint(Checkpoint):
         if not self.saved and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             trainer.save_checkpoint(last_checkpoint(trainer), weights_only=False)
             self.step, self.time, self.saved = trainer.global_step, time.monotonic(), True
+
+
+def save_last(trainer: Trainer) -> None:
+    """Write the last checkpoint now, unless a ``LastCheckpoint`` has just done so."""
+    if keeper := next((each for each in trainer.checkpoint_callbacks if isinstance(each, LastCheckpoint)), None):
+        keeper._save(trainer)
+    else:
+        trainer.save_checkpoint(last_checkpoint(trainer), weights_only=False)

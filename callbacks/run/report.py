@@ -30,6 +30,7 @@ class RunReport(Callback):
         self._held_out: list[excerpts.Excerpt] = []
         self._due = 0.0
         self._stage = "fit"
+        self._warned = False
 
     def state_dict(self) -> dict[str, Any]:
         return self._history.state()
@@ -123,7 +124,9 @@ class RunReport(Callback):
         try:
             write_whole(self._path, self._history.as_page(run))
         except OSError as error:  # a page is not worth a run
-            rank_zero_warn(f"Could not write {self._path} ({brief(error)}). The run goes on.")
+            if not self._warned and status != "stopped":
+                rank_zero_warn(f"Could not write {self._path} ({brief(error)}). The run goes on.")
+            self._warned = True
         self._due = start + min(60.0, _PATIENCE * (time.monotonic() - start))
 
 

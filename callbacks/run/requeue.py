@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import Checkpoint
 from mmrl.scaling.slurm import job_id, note_run
 from mmrl.utils.errors import MMRLError, brief
 
-from .checkpoint import last_checkpoint
+from .checkpoint import last_checkpoint, save_last
 
 
 class SlurmRequeue(Checkpoint):
@@ -20,7 +20,7 @@ class SlurmRequeue(Checkpoint):
     """
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self.signalled = False
+        self.signalled = self.saved = False
         if stage == "fit":
             self.previous = signal.signal(signal.SIGUSR1, lambda *_: setattr(self, "signalled", True))
             checkpoint = last_checkpoint(trainer)
@@ -28,8 +28,13 @@ class SlurmRequeue(Checkpoint):
                 note_run(trainer.default_root_dir, checkpoint)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
-        if any(pl_module.ranks.gather(self.signalled)) and pl_module.between_rollouts:
-            trainer.save_checkpoint(last_checkpoint(trainer), weights_only=False)
+        at_edge = pl_module.between_rollouts and trainer.global_step < pl_module.total_updates
+        if at_edge and any(pl_module.ranks.gather(self.signalled)):
+            save_last(trainer)
+            self.saved = True
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
+        if self.saved:  # only now has Lightning logged the saved step, and validated it if that was due
             with pl_module.ranks.together():
                 if trainer.is_global_zero:
                     print(f"\nSaved step {trainer.global_step}. Requeueing job {job_id()}.", flush=True)

@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
 
@@ -18,6 +19,9 @@ def main(args: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Redirected output on Windows, or an ASCII locale, cannot hold every character of a user's data.
         sys.stdout.reconfigure(errors="backslashreplace")
+    with_source = warnings.formatwarning
+    if not os.environ.get("MMRL_DEBUG"):
+        warnings.formatwarning = lambda message, *_, **__: f"mmrl: warning: {message}\n"  # type: ignore[assignment]
     try:
         if text := quick_help(words):
             print(text)
@@ -34,3 +38,5 @@ def main(args: Sequence[str] | None = None) -> None:
             raise
         print(f"\nmmrl: error: {error}", file=sys.stderr)
         raise SystemExit(1) from None
+    finally:
+        warnings.formatwarning = with_source

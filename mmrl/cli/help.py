@@ -24,7 +24,7 @@ COMMANDS = {
 _OPTIONS = """\
 Common options, which override the config:
   --config FILE_OR_RECIPE          a YAML file or a recipe; give several to layer them
-  --model CLASS                    the method: GRPO (default), PEPO, VideoKTR, VPPO, PGPO, ..., or your own
+  --model CLASS                    the method: GRPO (default), PEPO, VideoKTR, VPPO, PGPO, ..., SFT, or your own
   --model.model_name NAME          a Hugging Face Hub id, or a folder
   --model.rewards LIST             such as [MathAnswer,Format] or [my_rewards.py:accuracy]
   --model.group_size N             completions per prompt
@@ -38,7 +38,9 @@ Common options, which override the config:
   --trainer.precision KIND         32-true, bf16-mixed or bf16-true
   --trainer.strategy NAME          fsdp or ddp, with --trainer.devices and --trainer.num_nodes
   --trainer.default_root_dir DIR   where run folders go
-  --ckpt_path FILE                 the checkpoint to start from
+  --run_name NAME                  puts the run folder in DIR/NAME
+  --seed_everything N
+  --ckpt_path FILE                 the checkpoint to start from, or `last` for this run's newest
 
 Every option (these take a few seconds):
   mmrl {command} --model.help PEPO

@@ -1,33 +1,38 @@
 """``fit``, ``validate``, ``test`` and ``predict``, on LightningCLI."""
 
-import logging
 import os
-import warnings
+import signal
 from argparse import ArgumentError
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import torch
-import transformers
+import yaml
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
-from lightning.pytorch.loggers import CSVLogger
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
+from mmrl.cli.config_files import ConfigParser, check_part_files
+from mmrl.cli.failures import explained
 from mmrl.cli.messages import one_line
+from mmrl.cli.notices import quieten
 from mmrl.cli.recipes import with_recipe_paths
+from mmrl.cli.resuming import find_last
 from mmrl.scaling.checkpoints import read_index
 from mmrl.scaling.slurm import checkpoint_before_requeue
 from mmrl.scaling.strategy import FSDP
-from mmrl.utils.errors import ConfigError, MMRLError, brief, require
+from mmrl.training.checks import check_trainer_options
+from mmrl.utils.errors import ConfigError, require
 from mmrl.utils.formats import FORMAT_VERSION, check_format
+from mmrl.utils.lifetime import end_with_parent
 
 _TRAINER_DEFAULTS = {
     "default_root_dir": "runs",
     "log_every_n_steps": 1,
     "enable_model_summary": False,
-    "enable_autolog_hparams": False,
 }
 # An abbreviation that works today would stop working when a later release adds an option that starts alike.
 _PARSER = {"exit_on_error": False, "allow_abbrev": False}
@@ -35,28 +40,39 @@ _PARSER = {"exit_on_error": False, "allow_abbrev": False}
 _DEFAULT_CLASSES = ["--model", "mmrl.GRPO", "--data", "mmrl.datamodules.ImageDataModule"]
 # `:keep` has a change of class keep the options that were given before it.
 _SPELLINGS = {"--model": "--model:keep", "--data": "--data:keep", "--help-all": "--help"}
-# Lightning's options that a loop with its own micro-batches cannot honour: the value that is off, and what to use.
-_REPLACED = {
-    "gradient_clip_val": (None, "--model.max_grad_norm"),
-    "accumulate_grad_batches": (1, "a larger --data.batch_size; --model.micro_batch_tokens bounds the memory"),
-}
+# Holds the process id of the command, for the ranks that Lightning starts as its children.
+_LAUNCHER = "MMRL_LAUNCHER_PID"
+_TRAINER_HYPERPARAMETERS = ("max_steps", "max_epochs", "precision", "strategy", "devices", "num_nodes")
 
 
 def run(words: list[str]) -> None:
     """Parse a command line and carry it out."""
-    _quieten()
+    quieten()
     try:
-        TrainerCLI(words[0], words[1:])
+        with _ranks_end_with_the_command():
+            TrainerCLI(words[0], words[1:])
     except ArgumentError as error:
         raise ConfigError(one_line(str(error))) from error
     except MisconfigurationException as error:
         raise ConfigError(f"{error} Check the --trainer options.") from error
-    except torch.OutOfMemoryError as error:
-        raise MMRLError(
-            f"The device is out of memory ({brief(error)}). For the update, set --model.gradient_checkpointing true or "
-            "lower --model.micro_batch_tokens. For sampling, lower the sampler's max_answers. For the weights, use "
-            "--model.lora.rank 16 or --trainer.strategy fsdp."
-        ) from error
+    except SIGTERMException as stop:  # Lightning's own would give status 0
+        raise SystemExit(128 + signal.SIGTERM if stop.code is None else stop.code) from None
+    except Exception as error:
+        if clearer := explained(error):
+            raise clearer from error
+        raise
+
+
+@contextmanager
+def _ranks_end_with_the_command() -> Iterator[None]:
+    """After SIGKILL they would hold their GPUs until a collective timed out. torchrun and SLURM end their own."""
+    if _LAUNCHER in os.environ and int(os.environ.get("LOCAL_RANK", "0")) and "TORCHELASTIC_RUN_ID" not in os.environ:
+        end_with_parent(int(os.environ[_LAUNCHER]), grace_seconds=3)
+    os.environ[_LAUNCHER] = str(os.getpid())
+    try:
+        yield
+    finally:
+        os.environ.pop(_LAUNCHER, None)
 
 
 class TrainerCLI(LightningCLI):
@@ -72,7 +88,12 @@ class TrainerCLI(LightningCLI):
             import_module(package)  # a class can be given by its short name once it has been imported
         self._command = command
         words = [_SPELLINGS.get(word, word) for word in with_recipe_paths(options)]
+        check_part_files(words)
+        self._checkpoint: str | None = None
+        self._resumed_folder: str | None = None
         super().__init__(
+            save_config_callback=None,
+            parser_class=ConfigParser,
             trainer_defaults=_TRAINER_DEFAULTS,
             seed_everything_default=0,
             parser_kwargs={**_PARSER, "prog": "mmrl", **{name: dict(_PARSER) for name in self.subcommands()}},
@@ -88,21 +109,50 @@ class TrainerCLI(LightningCLI):
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument("--format_version", type=int, default=FORMAT_VERSION, help="The format of a saved config.")
+        parser.add_argument("--run_name", type=str | None, help="Puts the run folder in default_root_dir/RUN_NAME.")
 
     def _parse_ckpt_path(self) -> None:
         """Lightning would let a checkpoint's model options override the command line's. Here the config alone rules."""
+        config = self.config[self._command] if self._command else self.config
+        name, root = config.run_name or "", config.trainer.default_root_dir or os.getcwd()
+        require(
+            not Path(name).is_absolute() and ".." not in Path(name).parts,
+            f"--run_name {name!r} leads out of {root}. Give a plain name, and the place as --trainer.default_root_dir.",
+        )
+        if self._command is None:
+            return
+        self._checkpoint = str(config.ckpt_path) if config.ckpt_path else None
+        if self._checkpoint == "last":
+            self._find_last(config, Path(root, name))
+        elif self._command == "fit":
+            self._checkpoint = checkpoint_before_requeue(root) or self._checkpoint
+
+    def _find_last(self, config: Any, root: Path) -> None:
+        require(
+            config.trainer.logger is not False,
+            "--ckpt_path last looks in run folders, and --trainer.logger false makes none. Give the checkpoint's path.",
+        )
+        found = find_last(root, yaml.safe_load(self._dump()), config.get("weights_only"))
+        self._checkpoint = found.checkpoint and str(found.checkpoint)
+        if found.checkpoint is None:
+            require(self._command == "fit", f"{found.note} Give --ckpt_path the checkpoint's path.")
+            rank_zero_info(f"{found.note} Training starts from step 0.")
+        else:
+            config.seed_everything = found.seed
+            self._resumed_folder = found.checkpoint.parents[1].name if self._command == "fit" else None
+
+    def _dump(self) -> str:
+        return self._parser(self._command).dump(self.config.get(str(self._command), self.config), skip_unset=False)
+
+    def _prepare_subcommand_kwargs(self, subcommand: str) -> dict[str, Any]:
+        return {**super()._prepare_subcommand_kwargs(subcommand), "ckpt_path": self._checkpoint}
 
     def before_instantiate_classes(self) -> None:
         check_format(self._get(self.config, "format_version"), "The config")
         trainer = self._get(self.config, "trainer")
-        for name, (off, instead) in _REPLACED.items():
-            require(trainer[name] == off, f"--trainer.{name} has no effect in mmrl. Use {instead}.")
-        config = self.config[self.subcommand] if self.subcommand else self.config
-        if self.subcommand == "fit" and (own := checkpoint_before_requeue(trainer.default_root_dir or os.getcwd())):
-            config.ckpt_path = own
-        checkpoint = str(config.get("ckpt_path") or "")
-        if checkpoint and "://" not in checkpoint:
-            read_index(Path(checkpoint), config.get("weights_only"))  # now, and not after the model has loaded
+        check_trainer_options(trainer.gradient_clip_val, trainer.accumulate_grad_batches)
+        if self._checkpoint and "://" not in self._checkpoint:  # now, and not after the model has loaded
+            read_index(Path(self._checkpoint), self._get(self.config, "weights_only"))
 
     def instantiate_classes(self) -> None:
         try:
@@ -114,12 +164,16 @@ class TrainerCLI(LightningCLI):
         given = self._get(self.config_init, "trainer")
         if given.max_epochs is None and given.max_steps == -1 and given.max_time is None:
             kwargs["max_epochs"] = 1
-        if given.logger is False:
-            self.save_config_callback = None
-        else:
-            # First, so that its folder is the run folder, whatever other loggers there are.
-            kwargs["logger"] = [CSVLogger(given.default_root_dir or os.getcwd(), name=""), *_listed(given.logger)]
         kwargs["callbacks"] = import_module("mmrl.callbacks.defaults").with_defaults(_listed(given.callbacks), given)
+        if given.logger is not False:
+            logger = import_module("mmrl.callbacks.run.metrics_file").RunLogger(
+                given.default_root_dir or os.getcwd(), self._get(self.config, "run_name") or "", self._resumed_folder
+            )
+            # First, so that its folder is the run folder, whatever other loggers there are.
+            kwargs["logger"] = [logger, *_listed(given.logger)]
+            if self._command and not given.fast_dev_run:
+                kwargs["callbacks"].insert(0, self._run_folder(logger, given.enable_autolog_hparams))
+                kwargs["enable_autolog_hparams"] = False  # TensorBoard shows only the first set that it is given
         if isinstance(given.strategy, str) and given.strategy.lower() == "fsdp":
             kwargs["strategy"] = FSDP()  # Lightning has given that name to the first FSDP
         try:
@@ -127,27 +181,26 @@ class TrainerCLI(LightningCLI):
         except ValueError as error:
             raise MisconfigurationException(error) from error
 
+    def _run_folder(self, logger: Any, logs_hyperparameters: bool) -> Any:
+        text = self._dump()
+        config = yaml.safe_load(text)
+        hyperparameters = {
+            "method": type(self.model).__name__,
+            **{name: config[name] for name in ("seed_everything", "run_name")},
+            "data": (config["data"] or {}).get("init_args", {}),
+            "trainer": {name: config["trainer"][name] for name in _TRAINER_HYPERPARAMETERS},
+        }
+        return import_module("mmrl.callbacks.run.folder").RunFolder(
+            logger, text, hyperparameters if logs_hyperparameters else None, self._resumed_folder is not None
+        )
+
     def predict(self, **kwargs: Any) -> None:
         # They go to a file, so they need not also pile up in memory.
         self.trainer.predict(**{**kwargs, "return_predictions": False})
 
 
+_quieten = quieten
+
+
 def _listed(value: Any) -> list[Any]:
     return [] if value is None or value is True else list(value) if isinstance(value, list | tuple) else [value]
-
-
-def _quieten() -> None:
-    """Hide the libraries' notices that ask nothing of the user."""
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    for message in (
-        "LightningCLI's args parameter",
-        ".*does not have many workers",
-        ".*LeafSpec",
-        ".*sync_dist=True",  # metrics are summed over the ranks before they are logged
-        "Total length of `list`",
-    ):
-        warnings.filterwarnings("ignore", message)
-    for name in ("lightning.pytorch.utilities.rank_zero", "lightning.fabric.utilities.seed"):
-        logging.getLogger(name).addFilter(lambda record: "Tip:" not in record.getMessage())
-    # SmolVLM's video processor remarks on every setting that is meant for its image processor.
-    transformers.logging.get_logger("transformers.video_processing_utils").setLevel(logging.ERROR)

@@ -22,6 +22,16 @@ _MOST_PROBES = 20_000
 _HAS_MEDIA = {"video": lambda sample: sample.videos, "any": lambda sample: sample.videos or sample.images}
 
 
+def check_trainer_options(gradient_clip_val: float | None, accumulate_grad_batches: int) -> None:
+    """A loop with micro-batches of its own cannot honour these, and Lightning's refusal does not name what can."""
+    require(not gradient_clip_val, "--trainer.gradient_clip_val has no effect in mmrl. Use --model.max_grad_norm.")
+    require(
+        accumulate_grad_batches == 1,
+        "--trainer.accumulate_grad_batches has no effect in mmrl. Use a larger --data.batch_size; "
+        "--model.micro_batch_tokens bounds the memory.",
+    )
+
+
 def check_strategy(trainer: Trainer) -> None:
     strategy = trainer.strategy
     plain = isinstance(strategy, SingleDeviceStrategy) or type(strategy) is DDPStrategy
