@@ -15,7 +15,7 @@ from mmrl.scaling.strategy import FSDP
 from mmrl.signals import Signal
 from mmrl.training.conflicts import check_conflicts
 from mmrl.training.loop import TrainingLoop
-from mmrl.utils.errors import RecordError, require
+from mmrl.utils.errors import ConfigError, RecordError, require
 
 # Records, spread over the dataset, among which the wanted kind must turn up.
 _MOST_PROBES = 20_000
@@ -45,6 +45,14 @@ def check_strategy(trainer: Trainer) -> None:
 def check_parts(loop: TrainingLoop, signals: Iterable[Signal]) -> None:
     """Check each part of the method against the other options, the model's family and the data."""
     check_conflicts(loop)
+    adapter, signals = loop.preparer.adapter, list(signals)
+    seeing = [type(part).__name__ for part in loop.parts if part.needs_media]
+    seeing += [f"The signal {signal.name}" for signal in signals if signal.needs_media]
+    if seeing and not adapter.reads_media:
+        raise ConfigError(
+            f"{seeing[0]} needs images or videos, and {adapter.config.model_type} models read text alone. "
+            "Use a vision-language model, or a method that needs no image, such as GRPO."
+        )
     for part in loop.parts:
         part.check(loop)
         if column := part.needs_column:
@@ -55,11 +63,10 @@ def check_parts(loop: TrainingLoop, signals: Iterable[Signal]) -> None:
             )
     altering = [f"the signal {signal.name}" for signal in signals if signal.needs_adapter]
     altering += [type(part).__name__ for part in loop.parts if part.needs_adapter]
-    adapter = loop.preparer.adapter
     require(
         not altering or isinstance(adapter, FamilyAdapter),
-        f"Media must be altered for {' and '.join(altering)}, which mmrl cannot do for {adapter.config.model_type} "
-        f"models (only for {', '.join(ADAPTERS)}). Use such a model, or a method without extra passes, such as PEPO.",
+        f"{' and '.join(altering)} must have an adapter, and there is none for {adapter.config.model_type} "
+        f"models (only for {', '.join(ADAPTERS)}). Use such a model.",
     )
     for kind, name in {part.needs_media: type(part).__name__ for part in loop.parts}.items():
         if kind:
