@@ -14,6 +14,7 @@ from .run.report import RunReport
 from .run.requeue import SlurmRequeue
 from .run.rollout_monitor import RolloutMonitor
 from .run.sampler_gap import SamplerGapMonitor
+from .run.scores import ScoreTable
 from .run.summary import RunSummary
 from .run.tables import CompletionsTable
 
@@ -33,6 +34,7 @@ __all__ = [
     "RunSummary",
     "SamplerGapMonitor",
     "SaveOnSigterm",
+    "ScoreTable",
     "SlurmRequeue",
     "TopEntropyMask",
 ]

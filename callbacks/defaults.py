@@ -18,6 +18,7 @@ from .run.report import RunReport
 from .run.requeue import SlurmRequeue
 from .run.rollout_monitor import RolloutMonitor
 from .run.sampler_gap import SamplerGapMonitor
+from .run.scores import ScoreTable
 from .run.summary import RunSummary
 from .run.tables import CompletionsTable, shows_tables
 
@@ -42,6 +43,7 @@ def with_defaults(callbacks: list[Callback], trainer: Any) -> list[Callback]:
         CompletionsTable: writes and any(map(shows_tables, loggers)),
         RunReport: writes,
         RunSummary: writes,
+        ScoreTable: writes,
         SamplerGapMonitor: True,
         RolloutMonitor: True,
     }

@@ -11,6 +11,7 @@ TOOLS = {
     "check": "List every bad record of a dataset, without loading a model.",
     "explain": "Show which tokens of a completion depend on the image, and on the order of frames.",
     "export": "Turn a checkpoint into a Hugging Face model folder.",
+    "keep": "Turn the correct completions of a predict run into data for SFT.",
     "plan": "Say whether a run fits on its GPUs, and what a step takes, without weights, data or a GPU.",
 }
 COMMANDS = {

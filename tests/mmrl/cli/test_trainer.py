@@ -16,6 +16,7 @@ def test_fit_fills_the_run_folder_and_prints_the_scores(project, mmrl):
         "metrics.csv",
         "completions.jsonl",
         "report.html",
+        "scores.json",
         "checkpoints",
     }
     assert torch.load(folder / "checkpoints/last.ckpt")["global_step"] == 2
