@@ -1,5 +1,6 @@
 """Rewards: a score for each completion. Reward subprocesses import this package, so it imports no torch."""
 
+from mmrl.rewards.auto import AutoAnswer
 from mmrl.rewards.base import Completion, Reward
 from mmrl.rewards.concordance import CCC
 from mmrl.rewards.embedding import EmbeddingSimilarity
@@ -7,14 +8,16 @@ from mmrl.rewards.function import FunctionReward
 from mmrl.rewards.length import LengthRange, Overlong
 from mmrl.rewards.maths import MathAnswer
 from mmrl.rewards.model_judge import ModelJudge
+from mmrl.rewards.ocr import OCRAnswer
 from mmrl.rewards.overlap import BoxIoU, TemporalIoU
 from mmrl.rewards.score import Score, Span
 from mmrl.rewards.span_judge import SpanJudge
-from mmrl.rewards.text import ExactAnswer, Format, MultipleChoice, NumberAnswer, SetMatch
+from mmrl.rewards.text import ExactAnswer, Format, MultipleChoice, NumberAnswer, SetMatch, YesNo
 from mmrl.rewards.video_r1 import VideoR1Answer
 
 __all__ = [
     "CCC",
+    "AutoAnswer",
     "BoxIoU",
     "Completion",
     "EmbeddingSimilarity",
@@ -26,6 +29,7 @@ __all__ = [
     "ModelJudge",
     "MultipleChoice",
     "NumberAnswer",
+    "OCRAnswer",
     "Overlong",
     "Reward",
     "Score",
@@ -34,4 +38,5 @@ __all__ = [
     "SpanJudge",
     "TemporalIoU",
     "VideoR1Answer",
+    "YesNo",
 ]

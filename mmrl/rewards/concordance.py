@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float
 
 from mmrl.rewards.base import Completion, Reward
-from mmrl.rewards.text import one_number
+from mmrl.rewards.text import given_number, one_number
 
 
 class CCC(Reward):
@@ -24,7 +24,7 @@ class CCC(Reward):
 
     def __call__(self, completions: Sequence[Completion]) -> list[float | None]:
         targets = {each.group: one_number(each.sample.answer or "") for each in completions}
-        numbers = [one_number(each.text) for each in completions]
+        numbers = [given_number(each) for each in completions]
         groups = defaultdict(list)
         for each, number in zip(completions, numbers, strict=True):
             if number is not None and targets[each.group] is not None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from mmrl.rewards.base import Completion, Reward
-from mmrl.rewards.extract import after_reasoning
+from mmrl.rewards.extract import free_text, references
 from mmrl.utils.errors import ConfigError, brief, require
 
 _BATCH = 32
@@ -54,20 +54,18 @@ class EmbeddingSimilarity(Reward):
         )
 
     def __call__(self, completions: Sequence[Completion]) -> list[float | None]:
-        pairs = [[after_reasoning(text).strip() for text in (c.text, c.sample.answer or "")] for c in completions]
-        texts = sorted({text for pair in pairs if all(pair) for text in pair}, key=lambda text: (len(text), text))
+        pairs = [(free_text(each), references(each.sample, whole=True)) for each in completions]
+        distinct = {text for answer, expected in pairs if answer and expected for text in (answer, *expected)}
+        texts = sorted(distinct, key=lambda text: (len(text), text))
         vectors: dict[str, Any] = {}
         for start in range(0, len(texts), _BATCH):
             batch = texts[start : start + _BATCH]
             vectors.update(zip(batch, self._embed(batch), strict=True))
-        return [
-            None
-            if not reference
-            else min(1.0, max(0.0, float(vectors[answer] @ vectors[reference])))
-            if answer
-            else 0.0
-            for answer, reference in pairs
-        ]
+
+        def similarity(answer: str, reference: str) -> float:
+            return min(1.0, max(0.0, float(vectors[answer] @ vectors[reference]))) if answer else 0.0
+
+        return [max((similarity(answer, each) for each in expected), default=None) for answer, expected in pairs]
 
     def _embed(self, texts: list[str]) -> Any:
         """A unit vector for each text, as an array."""

@@ -7,14 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from mmrl.rewards.base import Completion, Reward
-from mmrl.rewards.extract import after_reasoning, boxed, reference_answer
+from mmrl.rewards.commitment import Mention, committed
+from mmrl.rewards.extract import read_answer, references, short_answer
+from mmrl.rewards.formulas import as_latex, find_formulas, same_formula
+from mmrl.rewards.markup import plain, tidy
 from mmrl.rewards.runtime.pool import WorkerPool
 from mmrl.utils.errors import require
-from mmrl.utils.internal_errors import needed
 from mmrl.utils.worker_process import CallAborted
-
-# A word, Markdown, a line break, or a sign that is not plain arithmetic.
-_NOT_A_FORMULA = re.compile(r"[A-Za-z]{2}|\*\*|[^A-Za-z0-9 +\-*/^=<>().,\[\]]")
 
 
 class MathAnswer(Reward):
@@ -48,11 +47,11 @@ class MathAnswer(Reward):
         return self._grade(completions)
 
     def _grade(self, completions: Sequence[Completion]) -> list[float | None]:
-        pairs = [_pair(completion) for completion in completions]
-        distinct = list(dict.fromkeys(filter(None, pairs)))
+        pairs = [_pairs(completion) for completion in completions]
+        distinct = list(dict.fromkeys(pair for each in pairs for pair in each if pair[1]))
         results = dict(zip(distinct, self._pool.map("equal", distinct, self.timeout), strict=True))
-        self._timeouts += sum(isinstance(results[pair], CallAborted) for pair in pairs if pair)
-        return [float(results[pair] is True) if pair else None for pair in pairs]
+        self._timeouts += sum(isinstance(results.get(pair), CallAborted) for each in pairs for pair in each)
+        return [float(any(results.get(pair) is True for pair in each)) if each else None for each in pairs]
 
     def take_counts(self) -> dict[str, float]:
         count, self._timeouts = self._timeouts, 0
@@ -62,14 +61,33 @@ class MathAnswer(Reward):
         self._pool.close()
 
 
-def _pair(completion: Completion) -> tuple[str, str] | None:
-    """The reference and the final answer, or None if there is no reference."""
-    reference = reference_answer(completion.sample)
-    if reference is None:
-        return None
-    text = after_reasoning(completion.text)
-    inside = boxed(text)
-    return reference, text if inside is None else f"\\boxed{{{inside}}}"
+def _pairs(completion: Completion) -> list[tuple[str, str]]:
+    """Each reference with the final answer, as LaTeX. An answer that is empty needs no check."""
+    pairs, short = [], short_answer(completion)
+    for reference in references(completion.sample):
+        formula = _reference_formula(reference)
+        same = plain if formula is None else tidy  # x and X are different variables
+        if same(reference) == same(short):
+            answer = formula or reference
+        elif formula is None:
+            answer = ""
+        else:
+            answer = _listed(read_answer(completion, find_formulas, as_latex))
+        pairs.append((formula or reference, answer and f"\\boxed{{{answer}}}"))
+    return pairs
+
+
+def _reference_formula(reference: str) -> str | None:
+    """The formula that a reference comes to. None if it must be matched as text, as "May 5" must."""
+    text = as_latex(tidy(reference))
+    mentions = committed(text, find_formulas(text))
+    if not mentions:
+        return None if re.search(r"(?<![\\A-Za-z])[A-Za-z]{2}", text) else text
+    return None if mentions[0].start and len(text.split()) < 4 and ":" not in text else _listed(mentions)
+
+
+def _listed(mentions: list[Mention]) -> str:
+    return ", ".join({mention.value: mention.detail for mention in mentions}.values())
 
 
 class _Checker:
@@ -78,16 +96,4 @@ class _Checker:
         self.equal("\\frac{1}{2}", "0.5")  # the parsers load here, before any timeout starts
 
     def equal(self, reference: str, answer: str) -> bool:
-        with needed("math-verify", "The reward MathAnswer"):
-            from math_verify import parse, verify
-
-        expected = parse(f"\\boxed{{{reference}}}", parsing_timeout=None)
-        # A bare formula, such as \sqrt{2} or 2x + 1, is only read as LaTeX once it is marked as such. Read as prose,
-        # one of its numbers would be taken for the answer.
-        if not any(mark in answer for mark in ("$", "\\boxed", "\\(", "\\[")):
-            bare = answer.strip().removesuffix(".")
-            if bare == reference or not _NOT_A_FORMULA.search(bare):
-                answer = f"\\boxed{{{bare}}}"
-            elif "\\" in answer:
-                answer = f"${answer}$"
-        return bool(verify(expected, parse(answer, parsing_timeout=None), timeout_seconds=None))
+        return same_formula(reference, answer[len("\\boxed{") : -1] if answer.startswith("\\boxed{") else answer)

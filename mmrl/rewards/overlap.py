@@ -7,7 +7,9 @@ import numpy as np
 from jaxtyping import Float
 
 from mmrl.rewards.base import Completion, Reward
-from mmrl.rewards.extract import final_answer, reference_answer
+from mmrl.rewards.commitment import is_firm
+from mmrl.rewards.extract import breaks_off, given_answer, reference_answer
+from mmrl.rewards.markup import tidy
 from mmrl.rewards.score import Score
 from mmrl.utils.errors import RewardError, require
 
@@ -20,6 +22,8 @@ _COORDINATE = re.compile(r"(?<![\w.])-?(?:\d+(?:\.\d+)?|\.\d+)(?:e-\d+)?")
 _TIME = re.compile(r"(?<![\w.])\d+(?::\d\d){0,2}(?:\.\d+)?")
 _BETWEEN_COORDINATES = re.compile(r"(?:[\s,;()\[\]]|px)*")
 _FARTHEST = 1e9
+_LABEL = re.compile(r'"[^"\d\n]{0,200}"')
+_OR = re.compile(r"\bor\b", re.IGNORECASE)
 
 
 class BoxIoU(Reward):
@@ -69,7 +73,7 @@ class BoxIoU(Reward):
             )
         if self.frame != self.reference_frame:
             reference = reference * self._size(self.frame, completion) / self._size(self.reference_frame, completion)
-        return _scored(_boxes(final_answer(completion.text), self.convention), reference, self.threshold)
+        return _scored(_boxes(_firm_answer(completion), self.convention), reference, self.threshold)
 
     def _size(self, frame: Frame, completion: Completion) -> Float[np.ndarray, "2"]:
         pixels = {"original": completion.original_size, "resized": completion.resized_size}
@@ -103,12 +107,25 @@ class TemporalIoU(Reward):
         reference = _intervals(reference_answer(completion.sample) or "")
         if not len(reference):
             return None
-        return _scored(_intervals(final_answer(completion.text)), reference, self.threshold)
+        return _scored(_intervals(_firm_answer(completion)), reference, self.threshold)
 
 
 def _checked(threshold: float) -> float:
     require(0 < threshold <= 1, f"threshold must be above 0 and at most 1, got {threshold}. Try 0.5.")
     return threshold
+
+
+def _firm_answer(completion: Completion) -> str:
+    """The given answer, or nothing if it denies or doubts its numbers, or offers others after an "or"."""
+    text = tidy(given_answer(completion))
+    words = _LABEL.sub("", text)
+    if len({tuple(_COORDINATE.findall(part)) for part in _OR.split(words)} - {()}) > 1:
+        return ""
+    before, *rest = _COORDINATE.split(words)
+    if not rest:
+        return ""
+    after = rest[-1].removeprefix(" seconds").removeprefix("s")
+    return text if is_firm(before.rstrip("[( "), after) and not breaks_off(completion, after) else ""
 
 
 def _boxes(text: str, convention: Convention) -> Regions:

@@ -5,8 +5,9 @@ from functools import cache
 from typing import Any
 
 from mmrl.rewards.base import Completion, Reward
-from mmrl.rewards.extract import after_reasoning, final_answer
-from mmrl.rewards.text import choice, one_number
+from mmrl.rewards.extract import free_text, references
+from mmrl.rewards.ocr import OCRAnswer
+from mmrl.rewards.text import ExactAnswer, MultipleChoice, NumberAnswer, given_number, one_number
 from mmrl.utils.errors import RewardError
 from mmrl.utils.internal_errors import needed
 
@@ -14,7 +15,7 @@ from mmrl.utils.internal_errors import needed
 class VideoR1Answer(Reward):
     """Scores each record as its problem type asks, from 0 to 1.
 
-    ``multiple choice``: the same letter. ``numerical``: equal to two decimals. ``OCR``: 1 - word error rate.
+    ``multiple choice``: the same option. ``numerical``: equal to two decimals. ``OCR``: 1 - word error rate.
     ``free-form``: the mean F-measure of ROUGE-1, ROUGE-2 and ROUGE-L. ``regression``: 1 - relative error.
 
     Args:
@@ -38,41 +39,30 @@ class VideoR1Answer(Reward):
                 f"{sample.where}: its {self.column!r} is {kind!r:.60}, which {self.name!r} cannot score. "
                 f"Set it to one of {', '.join(_SCORERS)}."
             )
-        if sample.answer is None:
-            return None
-        return scorer(after_reasoning(completion.text), after_reasoning(sample.answer))
+        return scorer(completion) if references(sample) else None
 
 
-def _multiple_choice(answer: str, reference: str) -> float:
-    answer, reference = final_answer(answer), final_answer(reference)
-    letter = choice(reference)
-    return float(answer == reference if letter is None else choice(answer) == letter)
+def _multiple_choice(completion: Completion) -> float | None:
+    score = MultipleChoice().score(completion)
+    return ExactAnswer().score(completion) if score is None else score
 
 
-def _numerical(answer: str, reference: str) -> float:
-    number, target = one_number(answer), one_number(reference)
-    if target is None:  # such as 1/2 or 3:45, which no answer could otherwise get right
-        return float(final_answer(answer) == final_answer(reference))
-    return float(number is not None and round(number, 2) == round(target, 2))
+def _targets(completion: Completion) -> list[float]:
+    return [number for number in map(one_number, references(completion.sample)) if number is not None]
 
 
-def _regression(answer: str, reference: str) -> float:
-    number, target = one_number(answer), one_number(reference)
-    if number is None or target is None:
+def _numerical(completion: Completion) -> float | None:
+    number, targets = given_number(completion), _targets(completion)
+    if not targets:  # such as 3:45 or 2x, which no answer could otherwise get right
+        return NumberAnswer().score(completion) or ExactAnswer().score(completion)
+    return float(number is not None and any(round(number, 2) == round(target, 2) for target in targets))
+
+
+def _regression(completion: Completion) -> float:
+    number = given_number(completion)
+    if number is None:
         return 0.0
-    return max(0.0, 1 - abs(number - target) / (abs(target) + 1e-9))
-
-
-def _ocr(answer: str, reference: str) -> float:
-    words, expected = answer.split(), reference.split()
-    if len(words) > 2 * len(expected):  # the extra words alone use up the score
-        return 0.0
-    edits = list(range(len(expected) + 1))
-    for count, word in enumerate(words, 1):
-        above, edits = edits, [count]
-        for place, wanted in enumerate(expected):
-            edits.append(min(above[place] + (word != wanted), above[place + 1] + 1, edits[place] + 1))
-    return max(0.0, 1 - edits[-1] / max(1, len(expected)))
+    return max([0.0, *(1 - abs(number - target) / (abs(target) + 1e-9) for target in _targets(completion))])
 
 
 @cache
@@ -85,14 +75,16 @@ def _rouge() -> Any:
     return rouge_scorer.RougeScorer(["rouge1", "rouge2", "rougeL"], tokenizer=stemming)
 
 
-def _free_form(answer: str, reference: str) -> float:
-    return sum(score.fmeasure for score in _rouge().score(reference, answer).values()) / 3
+def _free_form(completion: Completion) -> float:
+    answer = free_text(completion)
+    scores = (_rouge().score(reference, answer) for reference in references(completion.sample, whole=True))
+    return max(sum(score.fmeasure for score in each.values()) / 3 for each in scores)
 
 
-_SCORERS: dict[str, Callable[[str, str], float]] = {
+_SCORERS: dict[str, Callable[[Completion], float | None]] = {
     "multiple choice": _multiple_choice,
     "numerical": _numerical,
-    "ocr": _ocr,
+    "ocr": OCRAnswer("word").score,
     "free-form": _free_form,
     "regression": _regression,
 }

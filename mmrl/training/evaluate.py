@@ -6,8 +6,9 @@ from typing import Any
 
 from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Rollouts
-from mmrl.rewards.extract import final_answer
-from mmrl.rewards.runtime.completions import restore_tags
+from mmrl.rewards.auto import voted_answer
+from mmrl.rewards.base import Completion
+from mmrl.rewards.runtime.completions import prefill_of, restore_tags
 from mmrl.rewards.scoring import RewardSet
 from mmrl.training.collect import Batch, prompts_of
 from mmrl.training.loop import Loop
@@ -107,14 +108,19 @@ def _outcomes(rollouts: Rollouts, of: EvalSet, rewards: RewardSet) -> list[Outco
     values = {name: each.float().tolist() for name, each in columns.items()}
     outcomes = []
     for index, rows in rollouts.groups().items():
-        sample = rollouts.prompts[index].sample
+        prompt = rollouts.prompts[index]
+        sample = prompt.sample
         correct = [passed[row] if judged[row] else None for row in rows]
-        votes = [_vote(rollouts.texts[row]) for row in rows] if len(rows) > 1 else []
+        votes = (
+            [_vote(prompt, rollouts.texts[row], bool(values["truncated"][row])) for row in rows]
+            if len(rows) > 1
+            else []
+        )
         own = {name: [each[row] for row in rows] for name, each in values.items()}
         record = f"{sample.where} {sample.id}"
         outcomes.append(Outcome(of.name, of.media, record, of.categories(sample), correct, votes, own))
     return outcomes
 
 
-def _vote(text: str) -> str | None:
-    return " ".join(final_answer(text).casefold().split()).rstrip(".") or None
+def _vote(prompt: Prompt, text: str, truncated: bool) -> str | None:
+    return voted_answer(Completion(prefill_of(prompt) + text, prompt.sample, truncated=truncated))
