@@ -52,6 +52,8 @@ class ImageDataModule(LightningDataModule):
         columns: Your own column for each role that has one, such as {prompt: query, answer: label}.
         encoding: The encoding of a text file that has no byte-order mark and is not in UTF-8.
         fetch_urls: Download media that are given as URLs. Otherwise such a record is bad.
+        answer_index_base: Where the answer to a multiple-choice question is a bare number, the first option's: 0 or 1.
+        continue_final_message: Have the model go on from an assistant turn that closes a prompt.
         batch_size: Prompts in one rollout, on each rank.
         val_batch_size: Prompts in one batch of the other splits. Default: batch_size.
         system_prompt: A system message for the records that have none.
@@ -65,7 +67,10 @@ class ImageDataModule(LightningDataModule):
     """
 
     # The options that a named set may have for itself.
-    _SET_OPTIONS: tuple[str, ...] = ("media_root", "columns", "encoding", "system_prompt", "prompt_template")
+    _SET_OPTIONS: tuple[str, ...] = (
+        *("media_root", "columns", "encoding", "system_prompt", "prompt_template"),
+        *("answer_index_base", "continue_final_message"),
+    )
 
     def __init__(
         self,
@@ -78,6 +83,8 @@ class ImageDataModule(LightningDataModule):
         columns: dict[str, str | None] | None = None,
         encoding: str | None = None,
         fetch_urls: bool = False,
+        answer_index_base: int | None = None,
+        continue_final_message: bool = False,
         batch_size: int = 8,
         val_batch_size: int | None = None,
         system_prompt: str | None = None,
@@ -95,6 +102,8 @@ class ImageDataModule(LightningDataModule):
         self.columns = Columns(columns).mapping
         self.encoding = encoding
         self.fetch_urls = fetch_urls
+        self.answer_index_base = answer_index_base
+        self.continue_final_message = continue_final_message
         self.batch_size = batch_size
         self.val_batch_size = batch_size if val_batch_size is None else val_batch_size
         require(min(self.batch_size, self.val_batch_size) >= 1, "batch_size and val_batch_size must be at least 1.")
@@ -161,6 +170,8 @@ class ImageDataModule(LightningDataModule):
         self.media_root = options.get("media_root", self.media_root)
         self.columns = Columns(options.get("columns", self.columns)).mapping
         self.encoding = options.get("encoding", self.encoding)
+        self.answer_index_base = options.get("answer_index_base", self.answer_index_base)
+        self.continue_final_message = options.get("continue_final_message", self.continue_final_message)
         self.formatter = PromptFormatter(
             options.get("system_prompt", self.formatter.system_prompt),
             options.get("prompt_template", self.formatter.template),
@@ -178,6 +189,7 @@ class ImageDataModule(LightningDataModule):
 
     def _read(self, split: str) -> Sequence[Sample]:
         options = {"columns": self.columns, "encoding": self.encoding, "fetch_urls": self.fetch_urls}
+        options |= {name: getattr(self, name) for name in ("answer_index_base", "continue_final_message")}
         return open_split(self.sources[split], split, media_root=self.media_root, **options)
 
     def _check_records(self, samples: Sequence[Sample]) -> None:

@@ -15,7 +15,8 @@ from mmrl.utils.errors import MMRLError, RecordError, require
 from .layouts.templates import PromptFormatter
 from .media.download import with_local_media
 from .media.load_image import load_image
-from .media.load_video import ClipReader, warn_unused
+from .media.load_video import ClipReader
+from .media.locate import with_size_keys_only
 
 if TYPE_CHECKING:  # it brings in transformers, which reading records does without
     from mmrl.policy.preparer import Preparer
@@ -58,7 +59,7 @@ class PromptDataset(Dataset[Prompt | MMRLError]):
         try:
             sample = self.formatter(with_local_media(sample) if self.fetch_urls else sample)
             if sample.image_options and self.preparer and not self.preparer.qwen_vl_utils:
-                warn_unused("An image", {key for options in sample.image_options.values() for key in options})
+                sample = with_size_keys_only(sample)
             images = [load_image(source) for source in sample.images]
             return sample, images, [self.clip_reader(source) for source in sample.videos] if self.clip_reader else []
         except RecordError as error:

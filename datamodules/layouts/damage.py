@@ -42,6 +42,11 @@ def lost_backslash(text: str, is_formula: bool = False) -> str | None:
     )
 
 
+def stripped(text: str) -> str:
+    """Without the white space around it, unless that is what is left of a backslash, which must yet be found."""
+    return text if lost_backslash(text[:40]) else text.strip()
+
+
 def check_texts(prompt: str, answers: list[str], responses: list[str]) -> None:
     """A damaged prompt or reference makes a bad record. Responses only warn, since RL does not read them."""
     if problem := lost_backslash(prompt):

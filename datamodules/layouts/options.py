@@ -11,6 +11,7 @@ from mmrl.utils.errors import RecordError
 from ..readers.literals import parse_literal
 from ..warn_once import warn_once
 from .chat import Chat, as_text
+from .damage import stripped
 from .fields import Fields, holds_value
 
 _LETTERED = re.compile(r"(?:[(\[]([A-Za-z])[)\]][.:]?|([A-Za-z])[.):\uff0e\u3001])\s*(\S.*)", re.DOTALL)
@@ -49,15 +50,17 @@ def read_options(value: Any) -> tuple[dict[str, str], list[str]]:
 
 
 def _text(option: Any) -> str:
-    return (str(option) if option is None or isinstance(option, bool) else as_text(option)).strip()
+    return stripped(str(option) if option is None or isinstance(option, bool) else as_text(option))
 
 
 def show_options(chat: Chat, fields: Fields, answer: Any) -> dict[str, str]:
     """Add the options to the last question, unless it lists them. Returns them by the letters that the model sees."""
-    options, lines = read_options(fields.find("options")[1])
+    name, given = fields.find("options")
+    options, lines = read_options(given)
+    if lines or (isinstance(given, str) and given.strip() in ("[]", "{}")):  # as MMMU's open questions have it
+        fields.used.add(str(name))
     if not lines:
         return fields.listed
-    fields.used.add(str(fields.find("options")[0]))
     question = chat.last_question()
     listed, plain = listed_options(question), _plain(question)
     if options and sorted(map(_plain, listed.values())) == sorted(map(_plain, options.values())):

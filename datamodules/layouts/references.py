@@ -5,6 +5,7 @@ from typing import Any
 
 from ..readers.literals import parse_literal
 from .chat import as_text
+from .damage import stripped
 
 _TAGGED = re.compile(r"\s*<answer>(.*)</answer>\s*", re.DOTALL)
 
@@ -12,7 +13,7 @@ _TAGGED = re.compile(r"\s*<answer>(.*)</answer>\s*", re.DOTALL)
 def untagged(answer: Any) -> Any:
     """Without the one ``<answer>`` element that is around it."""
     tagged = _TAGGED.fullmatch(answer) if isinstance(answer, str) else None
-    return tagged[1].strip() if tagged and "<answer>" not in tagged[1] else answer
+    return stripped(tagged[1]) if tagged and "<answer>" not in tagged[1] else answer
 
 
 def listed_answers(answer: Any) -> Any:

@@ -62,3 +62,4 @@ def _video(fields: Fields) -> None:
         fields.provide("videos", "video_path", path)
     elif isinstance(video, str) and isinstance(prefix, str):
         fields.provide("videos", "video", os.path.join(prefix, f"{video}{suffix or ''}"))
+    fields.used |= {"prefix", "suffix"} if video is not None else set()

@@ -30,11 +30,14 @@ def response_ids(adapter: Adapter, prompt: Prompt, reply: str) -> Int[Tensor, "t
 
 
 def _continuation(adapter: Adapter, prompt: Prompt, reply: str) -> str:
-    whole = adapter.render(
-        [*prompt.sample.messages, {"role": "assistant", "content": [{"type": "text", "text": reply}]}]
-    )
+    messages = prompt.sample.messages
+    if is_begun := messages[-1]["role"] == "assistant":  # the reply starts with what the prompt holds of it
+        messages, begun = messages[:-1], "".join(part["text"] for part in messages[-1]["content"])
+    whole = adapter.render([*messages, {"role": "assistant", "content": [{"type": "text", "text": reply}]}])
     if whole.startswith(prompt.text) and _squeezed(reply) in _squeezed(whole):
         return whole.removeprefix(prompt.text).rstrip()
+    if is_begun:
+        return reply.removeprefix(begun)
     # The template writes a finished turn differently from one that it opens: it may drop the reasoning.
     opened = prompt.text.rstrip().endswith("<think>")
     return reply.lstrip().removeprefix("<think>").lstrip() if opened else reply

@@ -185,10 +185,10 @@ def test_a_key_that_cannot_be_honoured_names_its_record(tiny, part, message):
 
 def test_without_the_option_frames_and_sizes_stay_and_qwens_keys_warn(tiny, monkeypatch):
     monkeypatch.setitem(sys.modules, "qwen_vl_utils", None)
-    messages = chat(image(min_pixels=90_000), video(resized_height=280, resized_width=280))
+    messages = chat(image(), video(resized_height=280, resized_width=280))
     with pytest.warns(UserWarning, match="--data.qwen_vl_utils true") as caught:
         photo, frames = prompt_of(adapter_of(tiny()), messages, qwen_vl_utils=False).media
-    assert {str(each.message).split("'")[2] for each in caught} == {"min_pixels", "resized_height", "resized_width"}
+    assert {str(each.message).split("'")[2] for each in caught} == {"resized_height", "resized_width"}
     assert (photo.pixels.shape[2:], frames.pixels.shape[2:]) == ((56, 112), (56, 84))
     assert np.round(frames.times, 3).tolist() == [0, 0.7, 1.3, 2, 2.6, 3.3, 3.9, 4.6]
     with pytest.raises(MMRLError, match="pip install qwen-vl-utils"):

@@ -216,3 +216,42 @@ def test_a_saved_dataset_with_splits_and_a_hub_folder_with_subsets(tmp_path):
     card = "---\nconfigs:\n- config_name: hard\n  data_files:\n  - {split: test, path: x.parquet}\n---\n"
     (tmp_path / "hub/README.md").write_text(card)
     assert pairs(read_samples(f"{tmp_path}/hub:hard@test[1:]")) == [("more", None)]
+
+
+def outcomes(samples):
+    found = []
+    for index in range(len(samples)):
+        try:
+            found.append(samples[index].question)
+        except RecordError as error:
+            found.append(int(re.search(r"sv:(\d+)", str(error))[1]))
+    return found
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "expected"),
+    [
+        ("d.tsv", ['"open', "plain", '"a ""b"""', '"two\nlines"'], [2, "plain", 'a "b"', "two\nlines"]),
+        ("d.tsv", ['"a"', '"open', 'is 2"', "last"], ["a", 3, 'is 2"', "last"]),
+        ("d.csv", ['"a, b"', '"2" wide', '"open', "last"], ["a, b", 3, 4, "last"]),
+    ],
+)
+def test_a_stray_quote_spoils_its_own_row_alone(read, name, rows, expected):
+    ending = ",1,x\n".replace(",", "\t" if name == "d.tsv" else ",")
+    header = "problem,answer,note\n".replace(",", ending[0])
+    assert outcomes(read(name, header + "".join(row + ending for row in rows))) == expected
+
+
+@pytest.mark.parametrize("error", ["#N/A", "#NAME?", "#VALUE!", "#WERT!", "#¡DIV/0!", "Err:502", "########"])
+def test_a_spreadsheets_error_is_a_bad_record_where_it_would_be_trained_on(read, error):
+    rows = f'a,{error},\n{error},1,\nb,1,{error}\nc,="{error}",\nd,#FF0000,\n'
+    assert outcomes(read("d.csv", f"problem,answer,note\n{rows}")) == [2, 3, "b", "c", "d"]
+
+
+def test_an_escape_that_json_lacks_names_the_fix(read):
+    for name, text in [
+        ("d.jsonl", r'{"problem": "\sqrt{2} is"}'),
+        ("d.json", r'[{"problem": "\sqrt{2} is it, or not?"}]'),
+    ]:
+        with pytest.raises(RecordError, match="each backslash is doubled"):
+            read(name, text)[0]
