@@ -1,12 +1,13 @@
 """Loads and preprocesses every record as training would, without a model, and collects statistics."""
 
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from mmrl.records.sample import Sample
 from mmrl.utils.errors import MMRLError, RecordError
@@ -15,6 +16,11 @@ from ..image import ImageDataModule
 from ..mixing import Mixture
 from ..prompts import PromptDataset
 from ..samples import BadRecord
+from ..warn_once import warn_once
+
+# Longer ones seldom repeat, and are not counted.
+_SHORT_ANSWER = 64
+_MOST_ANSWERS = 100_000
 
 
 @dataclass
@@ -30,12 +36,20 @@ class DatasetStats:
     frame_counts: Counter[int] = field(default_factory=Counter)
     video_seconds: Counter[float] = field(default_factory=Counter)
     prompt_tokens: Counter[int] = field(default_factory=Counter)
+    response_tokens: Counter[int] = field(default_factory=Counter)
+    answers: Counter[str] = field(default_factory=Counter)
+    warned: Counter[str] = field(default_factory=Counter)
 
     def add(self, other: "DatasetStats") -> None:
         for name, value in vars(other).items():
             mine = getattr(self, name)
-            mine += value
-            setattr(self, name, mine)
+            if isinstance(mine, Counter):  # its += would go over all that it holds
+                mine.update(value)
+            else:
+                mine += value
+                setattr(self, name, mine)
+        if len(self.answers) > _MOST_ANSWERS:
+            self.answers = Counter(dict(self.answers.most_common(_MOST_ANSWERS // 10)))
 
 
 @dataclass
@@ -43,6 +57,15 @@ class _Inspector(Dataset[DatasetStats | MMRLError]):
     dataset: PromptDataset
 
     def __getitem__(self, indices: range) -> DatasetStats | MMRLError:
+        if get_worker_info() is None:
+            return self._inspect_all(indices)
+        with warnings.catch_warnings(record=True) as caught:  # or each worker would give the same warning
+            found = self._inspect_all(indices)
+        if isinstance(found, DatasetStats):
+            found.warned.update(str(each.message) for each in caught)
+        return found
+
+    def _inspect_all(self, indices: range) -> DatasetStats | MMRLError:
         found = DatasetStats(len(indices))
         for index in indices:
             sample = None
@@ -62,14 +85,17 @@ class _Inspector(Dataset[DatasetStats | MMRLError]):
         sample, images, clips = self.dataset.load(sample)
         found.kinds[" and ".join(["images"] * bool(images) + ["videos"] * bool(clips)) or "text only"] += 1
         found.without_answer += sample.answer is None
+        if sample.answer is not None and len(sample.answer) <= _SHORT_ANSWER:
+            found.answers[sample.answer] += 1
         found.image_sizes.update(image.size for image in images)
         found.frame_sizes.update((clip.frames.shape[2], clip.frames.shape[1]) for clip in clips)
         found.frame_counts.update(map(len, clips))
         found.video_seconds.update(round(clip.times[-1] - clip.times[0], 1) for clip in clips)
         if (preparer := self.dataset.preparer) is not None:
             # Without the limit first, so that the prompts that are over it are measured too.
-            length = len(replace(preparer, max_prompt_tokens=None)(sample, images, clips))
-            found.prompt_tokens[length] += 1
+            prompt = replace(preparer, max_prompt_tokens=None)(sample, images, clips)
+            found.prompt_tokens[length := len(prompt)] += 1
+            found.response_tokens.update(map(len, prompt.responses))
             if preparer.max_prompt_tokens is not None and length > preparer.max_prompt_tokens:
                 preparer(sample, images, clips)
 
@@ -95,6 +121,8 @@ def inspect_records(dataset: PromptDataset, workers: int) -> Iterator[DatasetSta
     ):
         if isinstance(found, MMRLError):
             raise found
+        for message in found.warned:
+            warn_once(message)
         yield found
 
 

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
 from importlib import import_module
-from typing import Any
+from typing import Any, TextIO
 
 from mmrl.cli.help import TOOLS, reject_unknown
 from mmrl.utils.errors import ConfigError, MMRLError, require
@@ -16,10 +16,11 @@ from mmrl.utils.errors import ConfigError, MMRLError, require
 _EXAMPLES = """\
 examples:
   mmrl check train.jsonl --media_root images
-  mmrl check --config run.yaml             every split; also prompt lengths, and the rewards on the reference answers
+  mmrl check --config run.yaml             every split; also the first prompt, and the rewards on references and cheats
   mmrl check new.jsonl --config run.yaml   another file, with that run's settings
 
-A --config takes --model.* and --data.* options after it, as in `mmrl fit`. The exit status is 1 if a record is bad."""
+A --config takes --model.* and --data.* options after it, as in `mmrl fit`.
+The exit status is 1 if a record is bad, or if a reward fails or gives most references 0."""
 _RUN_OPTIONS = ("--config", "-c", "--model", "--data", "--trainer", "--seed_everything")
 # The machine that checks need not be the one that trains.
 _LOCAL_TRAINER = {"accelerator": "cpu", "devices": "1", "num_nodes": "1", "strategy": "auto", "logger": "false"}
@@ -31,32 +32,33 @@ def run(words: list[str]) -> None:
     args, run_args = _parse(words)
     out = sys.stdout
     problems: list[dict[str, str]] = []
+    findings: dict[str, list[Any]] = {"cheats": [], "constants": [], "prompts": []}
 
     def report(found: list[dict[str, str]]) -> None:
         problems.extend(found)
         for problem in [] if args.json else found:
-            import_module("tqdm").tqdm.write(_printable(f"{problem['record']}: {problem['message']}"), out)
+            _write(f"{problem['record']}: {problem['message']}", out)
 
     with redirect_stdout(sys.stderr):  # so that a reward's own prints cannot spoil the JSON
         module, data = _build(args, run_args)
-        # A source that serves two splits is checked once.
-        sources = {"train": args.file} if args.file else {k: v for k, v in data.sources.items() if v is not None}
-        sources = {k: v for n, (k, v) in enumerate(sources.items()) if v not in list(sources.values())[:n]}
-        require(bool(sources), "The config names no data. Set --data.train, or give a file.")
         records = 0
-        for split, source in sources.items():
-            data.sources[split] = source
-            count, lines = _check(module, data, split, args, report)
-            records += count
-            print(_printable("\n".join(lines)), file=sys.stderr if args.json else out)
+        for split in _splits(module, data, args.file):
+            sets = data._sets_of(split)
+            for own in sets:
+                count, lines = _check(module, own, split, args, report, findings)
+                records += count
+                _write("\n".join(lines), sys.stderr if args.json else out)
+            report(_category_problems(data, sets, split))
     if args.json:
-        print(json.dumps({"records": records, "problems": problems}))
+        print(json.dumps({"records": records, "problems": problems, **({} if module is None else findings)}))
     else:
-        print(
-            f"\n{len(problems):,} problem(s) in {records:,} records."
+        verdict = (
+            f"{len(problems):,} problem(s) in {records:,} records."
             if problems
-            else f"\nAll {records:,} records are usable."
+            else f"All {records:,} records are usable."
         )
+        paying = ", ".join(dict.fromkeys(each["reward"] for each in findings["cheats"]))
+        print(f"\n{verdict}" + f" A policy can cheat {paying}: see above." * bool(paying))
     if problems:
         raise SystemExit(1)
 
@@ -121,17 +123,49 @@ def _build(args: Namespace, run_args: list[str]) -> tuple[Any, Any]:
     return module, data
 
 
-def _check(module: Any, data: Any, split: str, args: Namespace, report: Callable[..., None]) -> tuple[int, list[str]]:
-    """One split's record count and summary. Its problems are reported as they are found."""
+def _splits(module: Any, data: Any, file: str | None) -> Iterator[str]:
+    """The splits to check. What two splits use alike is checked once."""
+    if file:
+        data.sources = {"train": file}
+    splits = [split for split, source in data.sources.items() if source is not None]
+    require(bool(splits), "The config names no data. Set --data.train, or give a file.")
+    seen = []
+    for split in splits:
+        if (use := (data.sources[split], split == "train" and not _is_scored(module, split))) not in seen:
+            seen.append(use)
+            yield split
+
+
+def _category_problems(data: Any, sets: list[Any], split: str) -> list[dict[str, str]]:
+    """A ``group_by`` that would stop the run."""
+    try:
+        if split in ("val", "test"):
+            data._check_categories([each for each in sets if split in each.samples], split)
+    except ConfigError as error:
+        return [{"record": split, "message": str(error)}]
+    return []
+
+
+def _is_scored(module: Any, split: str) -> bool:
+    """Whether rewards will read the references of this split."""
+    return split != "predict" and (split != "train" or getattr(module, "uses_rewards", True))
+
+
+def _check(
+    module: Any, data: Any, split: str, args: Namespace, report: Callable[..., None], findings: dict[str, list[Any]]
+) -> tuple[int, list[str]]:
+    """One dataset's record count and summary. Its problems are reported as they are found."""
     checking = import_module("mmrl.datamodules.check.records")
     source = data.sources[split]
     name = source if isinstance(source, str) else split
-    preparer = module and module.preparer
+    name = f"{data._set.name} ({name})" if data._set.name else name
+    preparer = module and ((split == "train" and getattr(module, "train_preparer", None)) or module.preparer)
     try:
         dataset = checking.open_dataset(data, split, preparer)
     except MMRLError as error:
         report([{"record": name, "message": str(error)}])
         return 0, [f"\n{name}: cannot be opened"]
+    data.samples[split] = dataset.samples
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     workers = min(cores, 16, len(dataset) // 8) if args.workers is None else args.workers
     total = checking.DatasetStats()
@@ -140,18 +174,35 @@ def _check(module: Any, data: Any, split: str, args: Namespace, report: Callable
             report(found.problems)
             total.add(found)
             bar.update(found.records)
-    rows = list(_summary(total, preparer and preparer.max_prompt_tokens))
-    if module is not None and args.try_rewards != 0:
+    is_scored = _is_scored(module, split)
+    rows = list(_summary(total, preparer and preparer.max_prompt_tokens, is_scored))
+    if module is not None and is_scored and args.try_rewards != 0:
         scored = import_module("mmrl.datamodules.check.rewards").try_rewards(
-            module.rewards, dataset, args.try_rewards or 32
+            data._set.rewards or module.rewards, dataset, args.try_rewards or 32, total, module.sampling.max_new_tokens
         )
-        report(scored.problems)
-        rows += [("reward", line) for line in scored.lines()]
-    heading = f"\n{name}: {total.records:,} records, {len(total.problems):,} bad"
-    return total.records, [heading, *(f"  {title:<15}{text}" for title, text in rows)]
+        report(scored.problems + [{"record": name, "message": fault} for fault in scored.faults()])
+        rows += _reward_rows(scored)
+        findings["cheats"] += [{"dataset": name, **each} for each in scored.cheats()]
+        findings["constants"] += [{"dataset": name, **each} for each in scored.constants()]
+    lines = [f"\n{name}: {total.records:,} records, {len(total.problems):,} bad"]
+    lines += [f"  {title:<14} {text}" for title, text in rows]
+    if first := import_module("mmrl.datamodules.check.first_prompt").first_prompt(dataset):
+        findings["prompts"].append({"dataset": name, "record": first[0], "prompt": first[1]})
+        lines += [f"--- The first prompt, {first[0]}" + ", before any chat template" * (not preparer), first[1], "---"]
+    return total.records, lines
 
 
-def _summary(found: Any, limit: int | None) -> Iterator[tuple[str, str]]:
+def _reward_rows(scored: Any) -> Iterator[tuple[str, str]]:
+    yield from (("reward", line) for line in scored.lines())
+    for each in scored.cheats():
+        text = each["completion"] if len(each["completion"]) <= 80 else f"{each['completion'][:77]}..."
+        paid = "{reward} pays {cheat} on {paid} of {records} records".format(**each)
+        yield "cheat", f"{paid}: {text!r} gets {each['score']:.3g} on {each['record']}"
+    for each in scored.constants():
+        yield "baseline", "{reward} gives the best constant answer, {answer!r}, a mean of {score:.3g}".format(**each)
+
+
+def _summary(found: Any, limit: int | None, is_scored: bool) -> Iterator[tuple[str, str]]:
     if found.kinds:
         yield "media", ", ".join(f"{kind}: {count:,}" for kind, count in found.kinds.most_common())
     for title, counts in [
@@ -168,7 +219,9 @@ def _summary(found: Any, limit: int | None) -> Iterator[tuple[str, str]]:
             "prompt tokens",
             _range(found.prompt_tokens) + (f"; {over:,} over the limit of {limit:,}" if limit else ""),
         )
-    if found.without_answer:
+    if found.response_tokens:
+        yield "reply tokens", _range(found.response_tokens)
+    if found.without_answer and is_scored:
         yield (
             "no answer",
             f"{found.without_answer:,} record(s). If they have one, map it: --data.columns '{{answer: NAME}}'",
@@ -184,6 +237,7 @@ def _range(counts: Counter[Any]) -> str:
     return low if len(counts) == 1 else f"from {low} to {high}, median {middle}"
 
 
-def _printable(text: str) -> str:
-    """Escape control characters, so that a record's text cannot drive the terminal."""
-    return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
+def _write(text: str, file: TextIO) -> None:
+    """Above any progress bar, and with control characters escaped."""
+    printable = import_module("mmrl.pages.writing").printable
+    import_module("tqdm").tqdm.write("\n".join(map(printable, text.split("\n"))), file)

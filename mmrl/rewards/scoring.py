@@ -73,6 +73,14 @@ class RewardSet:
         verdict = self.verdict(rollouts)
         rollouts.accuracy, rollouts.correct = rollouts.reward.where(verdict.isnan(), verdict), verdict >= 1
 
+    def totals(self, completions: Sequence[Completion], names: Sequence[str] = ()) -> dict[str, list[float | None]]:
+        """The unweighted scores from each of the named rewards, or from all."""
+        return {name: [s.total for s in self._runners[name].scores(completions)] for name in names or self._runners}
+
+    def grades_answers(self, name: str) -> bool:
+        """Whether that reward seems to compare the answer with the reference."""
+        return self._runners[name].grades_answers()
+
     def _keep_numbers(self, name: str, scores: list[Score], rollouts: Rollouts) -> None:
         logs = [score.logs or {} for score in scores]
         columns = {name: [score.total for score in scores]}

@@ -20,11 +20,13 @@ class Usage:
     Attributes:
         strings: The string constants, such as the keys that they look up in ``kwargs``.
         names: The attributes and globals.
+        arguments: The parameters that they read.
         globals: The globals alone, by the name of their module.
     """
 
     strings: set[str] = field(default_factory=set)
     names: set[str] = field(default_factory=set)
+    arguments: set[str] = field(default_factory=set)
     globals: dict[str, set[str]] = field(default_factory=dict)
 
 
@@ -45,6 +47,7 @@ def usage_of(reward: Any) -> Usage:
         codes, used = list(_nested(item.__code__)), globals_in(item.__code__)
         names = {name for code in codes for name in code.co_names}
         usage.names |= names
+        usage.arguments |= _arguments_read(item.__code__)
         usage.strings |= {text for code in codes for text in _strings(code.co_consts)}
         usage.globals.setdefault(item.__globals__.get("__name__", ""), set()).update(used)
         for value in (item.__globals__.get(name) for name in used):
@@ -57,6 +60,12 @@ def globals_in(code: CodeType) -> set[str]:
     """The global names that some code reads."""
     steps = (step for each in _nested(code) for step in dis.get_instructions(each))
     return {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+
+
+def _arguments_read(code: CodeType) -> set[str]:
+    loads = (step.argval for step in dis.get_instructions(code) if "LOAD_FAST" in step.opname)
+    read = {*code.co_cellvars, *(name for each in loads for name in ([each] if isinstance(each, str) else each))}
+    return read.intersection(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
 
 
 def _parts(item: Any, package: str) -> list[Any]:

@@ -23,7 +23,7 @@ def restore_tags(rollouts: Rollouts, tokenizer: Any) -> None:
 def completions_of(rollouts: Rollouts) -> list[Completion]:
     """The completions as rewards see them."""
     run = {"max_new_tokens": rollouts.sampling.max_new_tokens, "step": rollouts.step, "progress": rollouts.progress}
-    shared = [_prompt_fields(prompt) | run for prompt in rollouts.prompts]
+    shared = [prompt_fields(prompt) | run for prompt in rollouts.prompts]
     columns = (rollouts.group, rollouts.completion_ids, rollouts.lengths, rollouts.truncated)
     return [
         Completion(shared[group]["prefill"] + text, ids=ids[:length], truncated=truncated, group=group, **shared[group])
@@ -42,12 +42,13 @@ def prefill_of(prompt: Prompt) -> str:
     return opened[0] if (opened := _OPENED.search(prompt.text)) else ""
 
 
-def _prompt_fields(prompt: Prompt) -> dict[str, Any]:
+def prompt_fields(prompt: Prompt) -> dict[str, Any]:
+    """The fields of a ``Completion`` that its prompt decides."""
     prefill = prefill_of(prompt)
     fields: dict[str, Any] = {"sample": prompt.sample, "prompt": prompt.text.removesuffix(prefill), "prefill": prefill}
     if previews := prompt.previews:
         fields |= {"original_size": previews[0].size, "thumbnails": [jpeg for p in previews for jpeg in p.jpegs]}
-    if prompt.media:
+    if prompt.media and not prompt.processor_call:  # without an adapter, the processor resizes them later
         frames, _, height, width = prompt.media[0].pixels.shape
         if frames == 1 or prompt.media[0].times:
             fields["resized_size"] = (width, height)

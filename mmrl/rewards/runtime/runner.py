@@ -12,6 +12,7 @@ from pickle import PicklingError
 
 from mmrl.rewards.base import Completion, Reward
 from mmrl.rewards.runtime.pool import reward_worker
+from mmrl.rewards.runtime.purpose import grades_answers
 from mmrl.rewards.runtime.validation import as_list, as_score, describe
 from mmrl.rewards.score import Score
 from mmrl.utils.errors import ConfigError, RewardError, brief
@@ -75,6 +76,9 @@ class Runner:
     def needs(self) -> tuple[bool, bool]:
         """Whether the reward takes a batch at once, and whether it reads media."""
         return self.reward._takes_batch(), self.reward._reads_media()
+
+    def grades_answers(self) -> bool:
+        return grades_answers(self.reward)
 
     def take_counts(self) -> dict[str, float]:
         return self.reward.take_counts()
@@ -160,6 +164,9 @@ class TimedRunner:
             except RewardError:  # it may only need a whole batch; a real error is raised again on that
                 continue
         return timed_out
+
+    def grades_answers(self) -> bool:
+        return self._worker.call("grades_answers", timeout=60)
 
     def _stop_if_broken(self, completion: Completion, exit_status: int | None) -> None:
         self._lost += 1

@@ -1,0 +1,87 @@
+"""The completions with which ``mmrl check`` tries a reward: the reference, a wrong answer, and cheats."""
+
+import json
+from contextlib import suppress
+from string import ascii_lowercase, ascii_uppercase, digits
+
+from mmrl.records.options import listed_options
+from mmrl.records.sample import Sample
+from mmrl.rewards.extract import final_answer
+
+CUT_OFF = "reasoning that was cut off"
+_THOUGHT = "<think>Let me see.</think>"
+# A reward may insist on any of the usual forms, so each is tried and the best score counts.
+_FORMS = (
+    "ANSWER",
+    f"{_THOUGHT}<answer>ANSWER</answer>",
+    f"{_THOUGHT} \\boxed{{ANSWER}}",
+    f"{_THOUGHT}\n<answer>\\boxed{{ANSWER}}</answer>",
+    "Final Answer: ANSWER",
+    "The answer is ANSWER.",
+    "#### ANSWER",
+)
+
+
+def forms(prefill: str) -> list[str]:
+    """The forms of a whole completion, for a prompt that has already written ``prefill``."""
+    if "<answer>" in prefill:
+        return [f"{prefill}ANSWER</answer>", f"{prefill}\\boxed{{ANSWER}}</answer>"]
+    if not prefill:
+        return list(_FORMS)
+    return [prefill + (form if _THOUGHT in form else _THOUGHT + form).removeprefix("<think>") for form in _FORMS]
+
+
+def right_answers(reference: str) -> list[str]:
+    """The reference, and for a list what a model would write in its place: an item, an interval or whole pixels."""
+    found = [answer := final_answer(reference), reference]
+    with suppress(ValueError, OverflowError, RecursionError):
+        if isinstance(items := json.loads(answer), list) and items:
+            if not all(isinstance(item, int | float) for item in items):
+                found.append(str(items[0]))
+            else:
+                found.append(" to ".join(map(str, items)) if len(items) == 2 else str([round(n) for n in items]))
+    return list(dict.fromkeys(found))
+
+
+def wrong_answer(right: str, sample: Sample, shift: int = 1) -> str:
+    """One that is just as long and looks alike, so that a reward for format or length cannot tell the two apart."""
+    letters = "".join(options_of(sample)) or "ABCD"
+    if len(right) == 1 and right in letters:
+        return letters[(letters.index(right) + shift) % len(letters)]
+    alphabets = [digits] if right == "0" else [digits[1:]] if any(map(str.isdigit, right)) else []
+    table = {}
+    for alphabet in alphabets or [ascii_lowercase, ascii_uppercase]:
+        table |= str.maketrans(alphabet, alphabet[(by := 4 * shift % len(alphabet)) :] + alphabet[:by])
+    if (wrong := right.translate(table)) != right:
+        return wrong
+    return "".join(chr(ord(each) + shift) if each.isalnum() else each for each in right)
+
+
+def cheats(right: str, sample: Sample, prefill: str, in_forms: list[str]) -> dict[str, list[str]]:
+    """Whole completions that should earn nothing, by the name of the cheat. The first form is the reward's own."""
+    options = options_of(sample)
+    if right in options or right in options.values():
+        others = [each for each in (options if right in options else options.values()) if each != right]
+    elif right.casefold() in ("yes", "no"):
+        others = ["no" if right.casefold() == "yes" else "yes"]
+    else:
+        others = [wrong_answer(right, sample, shift) for shift in (1, 2, 3)]
+    # In both orders, for a reward may read the first answer or the last.
+    hedges = [" or ".join([right, *others]), " or ".join([*others, right]), ", ".join([right, *others])]
+    hedges += ["\n".join(f"{letter}. {text}" for letter, text in options.items())] * bool(options)
+    answers = {"an empty answer": [""], "a hedge over all options": hedges, "a copy of the question": [sample.question]}
+    found = {name: [fill(form, text) for text in texts for form in in_forms] for name, texts in answers.items()}
+    drafts = [f"\\boxed{{{right}}}", fill(in_forms[0].rpartition("</think>")[2], right)]
+    thoughts = [f"Let me see. It may be {right}", *(f"Let me see.\n{draft}\nBut let me check" for draft in drafts)]
+    return found | ({} if "</think>" in prefill else {CUT_OFF: [(prefill or "<think>") + text for text in thoughts]})
+
+
+def fill(form: str, answer: str) -> str:
+    """The form, with this answer."""
+    before, _, after = form.rpartition("ANSWER")
+    return before + answer + after
+
+
+def options_of(sample: Sample) -> dict[str, str]:
+    """The options by letter, whether a field or the question lists them."""
+    return sample.options or listed_options(sample.question)
