@@ -11,7 +11,7 @@ from mmrl.datamodules import VideoDataModule, load_image, read_samples
 
 from mmrl.policy.loading import load_adapter
 from mmrl.policy.preparer import Preparer
-from mmrl.rewards import BoxIoU, Completion
+from mmrl.rewards import BoxIoU, Completion, ExactAnswer, MultipleChoice
 from mmrl.utils.errors import MMRLError, RecordError
 from tests.helpers import read_jsonl, shared
 from tests.tiny import VIDEO_FAMILIES
@@ -113,6 +113,10 @@ def test_a_bare_number_is_ambiguous_until_its_base_is_given():
 @pytest.mark.parametrize(
     ("name", "reward", "right", "wrong"),
     [
+        ("mvbench.json", MultipleChoice(), "B", "A"),
+        ("mathvista.json", MultipleChoice(), "B", "A"),
+        ("options-with-initials.jsonl", MultipleChoice(), "E. coli", "B. subtilis"),
+        ("several-answers.jsonl", ExactAnswer(), "disc", "square"),
         ("swift-unit-boxes.jsonl", BoxIoU("original", "xyxy"), "[12, 12, 52, 52]", "[0, 0, 1, 1]"),
     ],
 )

@@ -141,7 +141,7 @@ def test_the_command_reports_each_named_set_with_its_own_rewards(project, mmrl):
     write_jsonl(project / "choices.jsonl", CHOICES)
     (project / "loose.py").write_text(
         "def loose(solution_str, ground_truth): return ground_truth in solution_str\n"
-        "def never(solution_str, ground_truth): return solution_str is ground_truth\n"
+        "def never(solution_str, ground_truth): return solution_str == [ground_truth]\n"
     )
     words = ["check", "--config", "run.yaml", "--model.rewards", "[ExactAnswer]", "--data.system_prompt", "Be brief."]
     status, printed = mmrl(*words, "--data.val", '{quiz: {path: choices.jsonl, rewards: ["loose.py:loose"]}}')
@@ -150,7 +150,7 @@ def test_the_command_reports_each_named_set_with_its_own_rewards(project, mmrl):
     assert re.search(r"system: Be brief.*<\|image_pad\|>\[x\d+\].*What is it\?.*assistant:\n---", train)
     assert "loose pays a hedge over all options on 4 of 4 records: 'B or A or C' gets 1 on choices.jsonl:1" in quiz
     assert "best constant answer, 'B', a mean of 0.75" in quiz
-    assert re.search("A policy can cheat .*loose", quiz)
+    assert "A policy can cheat loose:" in quiz
     status, printed = mmrl(*words, "--model.rewards", "[loose.py:never]", "--json")
     assert status == 1
     assert "'never' gives 4 of 4 reference answers a score of 0" in printed
