@@ -1,10 +1,11 @@
 """The training loop, which joins the stages of ``mmrl.training`` into a step. A subclass supplies the method."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from lightning.pytorch import Callback
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch.optim import AdamW, Optimizer
 
@@ -21,10 +22,11 @@ from mmrl.scaling.randomness import random_states, set_random_states
 from mmrl.signals.builtin import resolve
 from mmrl.sources import Source
 from mmrl.training.checkpoint_state import describe, load_states, states_of, with_settings
-from mmrl.training.checks import check_parts, count_updates
+from mmrl.training.checks import check_parts, check_trainer_options, count_updates
 from mmrl.training.collect import Batch, Collector, prompts_of
 from mmrl.training.dynamic_sampling import GroupPool
 from mmrl.training.measure import Measurer
+from mmrl.training.monitors import share_step_axis
 from mmrl.training.precision import float32_by_default, warn_of_lost_updates
 from mmrl.training.schedule import Decay, Schedule
 from mmrl.training.update import Updater
@@ -127,6 +129,12 @@ class TrainingModule(PolicyModule):
     def _headlines(self) -> list[str]:
         return ["train/reward" if self.uses_rewards else "train/loss", "train/entropy"]
 
+    def configure_callbacks(self) -> Sequence[Callback] | Callback:
+        """Adds none. It is the one hook that Lightning calls before it checks the trainer's options itself."""
+        if self.trainer.state.fn == "fit":
+            check_trainer_options(self.trainer.gradient_clip_val, self.trainer.accumulate_grad_batches)
+        return super().configure_callbacks()
+
     def setup(self, stage: str) -> None:
         super().setup(stage)
         if stage == "fit":
@@ -157,6 +165,7 @@ class TrainingModule(PolicyModule):
     def on_train_start(self) -> None:
         self.total_updates = count_updates(self)
         self._schedule.start()
+        share_step_axis(self.trainer)
         if len(self._random_states) == self.ranks.count:
             set_random_states(self._random_states[self.ranks.rank], self.device)
         self._random_states = []

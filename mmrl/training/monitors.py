@@ -8,6 +8,8 @@ from lightning.pytorch.callbacks import LearningRateMonitor
 
 def share_step_axis(trainer: Trainer) -> None:
     """It would log at the count of batches begun. Have it log at the step of the rollout that the rate applies to."""
+    for config in trainer.lr_scheduler_configs:
+        config.interval = "step"  # as it is stepped. Only the monitor reads this, and would log once in an epoch.
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         if isinstance(callback, LearningRateMonitor):
             held = _HeldRates(callback)
