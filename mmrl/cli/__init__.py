@@ -20,8 +20,7 @@ def main(args: Sequence[str] | None = None) -> None:
         # Redirected output on Windows, or an ASCII locale, cannot hold every character of a user's data.
         sys.stdout.reconfigure(errors="backslashreplace")
     with_source = warnings.formatwarning
-    if not os.environ.get("MMRL_DEBUG"):
-        warnings.formatwarning = lambda message, *_, **__: f"mmrl: warning: {message}\n"  # type: ignore[assignment]
+    _shorten_warnings()
     try:
         if text := quick_help(words):
             print(text)
@@ -29,10 +28,10 @@ def main(args: Sequence[str] | None = None) -> None:
         if os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())  # for the class paths of the user's own files
         # Imported only now, since torch and Lightning take seconds.
-        if words[0] in TOOLS:
-            import_module(f"mmrl.cli.{words[0]}").run(words[1:])
-        else:
-            import_module("mmrl.cli.trainer").run(words)
+        is_tool = words[0] in TOOLS
+        command = import_module(f"mmrl.cli.{words[0] if is_tool else 'trainer'}")
+        _shorten_warnings()  # again, since Lightning sets a format of its own when it is imported
+        command.run(words[1:] if is_tool else words)
     except MMRLError as error:
         if os.environ.get("MMRL_DEBUG"):
             raise
@@ -40,3 +39,8 @@ def main(args: Sequence[str] | None = None) -> None:
         raise SystemExit(1) from None
     finally:
         warnings.formatwarning = with_source
+
+
+def _shorten_warnings() -> None:
+    if not os.environ.get("MMRL_DEBUG"):
+        warnings.formatwarning = lambda message, *_, **__: f"mmrl: warning: {message}\n"  # type: ignore[assignment]
