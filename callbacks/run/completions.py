@@ -10,6 +10,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from mmrl.records.prompt import PromptBatch
 from mmrl.records.rollouts import Rollouts
 from mmrl.training.scores import Outcome
+from mmrl.utils.appending import append_whole
 from mmrl.utils.formats import FORMAT_VERSION
 
 
@@ -91,10 +92,8 @@ class CompletionsLog(Callback):
 
     def _append(self, name: str, lines: list[dict[str, Any]]) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
-        # backslashreplace writes a lone surrogate, which UTF-8 cannot hold, as the same escape that JSON uses.
-        with (self.folder / name).open("a", encoding="utf-8", errors="backslashreplace") as file:
-            for line in lines:
-                print(json.dumps({**line, "format_version": FORMAT_VERSION}, ensure_ascii=False), file=file)
+        texts = (json.dumps({**line, "format_version": FORMAT_VERSION}, ensure_ascii=False) for line in lines)
+        append_whole(self.folder / name, "".join(f"{text}\n" for text in texts))
 
 
 def _held_out_fields(split: str, outcome: Outcome, place: int) -> dict[str, Any]:

@@ -63,6 +63,7 @@ def odd(completion_ids):
 """
 REWARD = "[{class_path: FunctionReward, init_args: {function: 'stalling.py:odd', timeout: 600}}]"
 FOLDER = Path("runs/version_0")
+UNBROKEN = []  # the contents of that run, which is made once
 
 
 @pytest.fixture
@@ -125,17 +126,22 @@ def saved_step():
 
 def contents(folder):
     rows = [{name: value for name, value in row.items() if "time/" not in name} for row in read_metrics(folder)]
-    return rows, read_jsonl(folder / "completions.jsonl")
+    return (
+        rows,
+        read_jsonl(folder / "completions.jsonl"),
+        read_checkpoint(folder / "checkpoints/last.ckpt")["state_dict"],
+    )
 
 
 def assert_as_if_unbroken(mmrl, words):
     assert mmrl(*words)[0] == 0
-    assert mmrl(*words, "--run_name", "unbroken")[0] == 0
-    assert sorted(path.name for path in Path("runs").iterdir()) == ["unbroken", "version_0"]
-    folders = FOLDER, Path("runs/unbroken/version_0")
-    assert contents(folders[0]) == contents(folders[1])
-    weights = [read_checkpoint(folder / "checkpoints/last.ckpt")["state_dict"] for folder in folders]
-    torch.testing.assert_close(*weights, atol=0, rtol=0)
+    assert [path.name for path in Path("runs").iterdir()] == ["version_0"]
+    if not UNBROKEN:
+        assert mmrl(*words, "--run_name", "unbroken")[0] == 0
+        UNBROKEN.extend(contents(Path("runs/unbroken/version_0")))
+    *logs, weights = contents(FOLDER)
+    assert logs == UNBROKEN[:2]
+    torch.testing.assert_close(weights, UNBROKEN[2], atol=0, rtol=0)
 
 
 @pytest.mark.parametrize(("fault", "step"), [("training 2", 3), ("training 1", 2), ("validation 2", 2)])
