@@ -4,7 +4,7 @@ import pytest
 import torch
 import yaml
 
-from tests.helpers import read_jsonl, read_metrics
+from tests.helpers import read_jsonl, read_metrics, write_jsonl
 
 
 def test_fit_fills_the_run_folder_and_prints_the_scores(project, mmrl):
@@ -79,3 +79,20 @@ def test_another_logger_is_added_to_the_run_folder_and_does_not_replace_it(proje
         mmrl("fit", "--config", "run.yaml", "--trainer.logger", "CSVLogger", "--trainer.logger.save_dir", "own")[0] == 0
     )
     assert read_metrics(project / "runs/version_0") == read_metrics(project / "own/lightning_logs/version_0")
+
+
+def test_sft_fills_the_run_folder_too(project, mmrl):
+    turns = [[{"role": "user", "content": f"{n} + 1?"}, {"role": "assistant", "content": f"{n + 1}"}] for n in range(4)]
+    write_jsonl(project / "data.jsonl", [{"messages": each} for each in turns])
+    config = yaml.safe_load((project / "run.yaml").read_text())
+    del config["model"]["group_size"]
+    (project / "run.yaml").write_text(yaml.safe_dump(config))
+    status, printed = mmrl("fit", "--model", "SFT", "--config", "run.yaml", "--model.learning_rate", "1e-2")
+    assert status == 0, printed
+    folder = project / "runs/version_0"
+    before, _, after = (row["val/loss"] for row in read_metrics(folder) if "val/loss" in row)
+    assert after < before
+    assert f"{before:.3f} before training -> {after:.3f} after 2 steps" in printed
+    assert re.search(r"2/2 .*loss=[\d.]+", printed)
+    assert {line["split"] for line in read_jsonl(folder / "completions.jsonl")} == {"val"}
+    assert all((folder / name).is_file() for name in ("report.html", "scores.json", "checkpoints/last.ckpt"))
