@@ -11,7 +11,6 @@ from torch import Tensor
 from mmrl.credit import PEPOCredit, PGPOCredit, TokenCredit, VideoKTRCredit, VPPOCredit
 from mmrl.pages.tokens import token_texts
 from mmrl.pages.writing import data_uris, render
-from mmrl.policy.adapters import FamilyAdapter
 from mmrl.policy.policy import LOGP, PASS_SIGNALS, Policy
 from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Rollouts, Sampling
@@ -86,7 +85,7 @@ class Explanation:
     def _row(self, title: str, about: str, kind: str, values: list[float] | None) -> dict[str, Any]:
         note = ""
         if values is None:
-            note = "Not measured: mmrl cannot alter the media of this model family."
+            note = "Not measured: this model reads text alone."
         elif kind == "temporal" and not self.prompt.has_order:
             note = f"0 throughout: {'the frames are all alike' if self.prompt.sample.videos else 'there is no video'}."
         low, high = 0.0, max([_LEAST_SCALE, *(values or [])])
@@ -146,7 +145,7 @@ def explain(policy: Policy, prompt: Prompt, sampling: Sampling, ids: list[int] |
     completion.progress = 1.0  # PEPO phases its weights in over a run
     signals = {"entropy": completion.signals["entropy"][0].tolist(), "visual": None, "temporal": None}
     rules: list[TokenCredit] = [PEPOCredit()]
-    if isinstance(policy.adapter, FamilyAdapter):
+    if policy.adapter.reads_media:
         signals["visual"] = visual_dependence(policy, completion)[0].tolist()
         signals["temporal"] = temporal_dependence(policy, completion)[0].tolist()
         rules += [VideoKTRCredit(), VPPOCredit(), PGPOCredit()]
