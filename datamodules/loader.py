@@ -1,10 +1,13 @@
 """A resumable, distributed data loader, whose order depends on the seed and the epoch alone."""
 
+import atexit
 import math
 import os
 from collections.abc import Iterator
 from functools import cached_property
+from multiprocessing.util import Finalize
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from lightning.pytorch import Trainer
@@ -20,6 +23,7 @@ from .prompts import PromptDataset
 
 # Records, spread over the dataset, that are checksummed as they are read, which covers options such as `columns`.
 _CHECKSUM_RECORDS = 64
+_WITH_WORKERS: "WeakSet[PromptLoader]" = WeakSet()
 
 
 class PromptLoader:
@@ -76,6 +80,9 @@ class PromptLoader:
         offset = self.trainer.global_rank * self.batch_size
         starts = (batch * self.global_size + offset for batch in range(first, len(self)))
         self._batches[:] = [order[start : start + self.batch_size].tolist() for start in starts]
+        if self._loader.num_workers and self not in _WITH_WORKERS:
+            _WITH_WORKERS.add(self)
+            Finalize(None, _close_all, exitpriority=20)  # a child of multiprocessing runs these in place of atexit's
         yield from self._loader
 
     def close(self) -> None:
@@ -121,6 +128,16 @@ class PromptLoader:
         except RecordError:
             return ""
         return f"{sample.id} {sample.question} {sample.answer}"
+
+
+@atexit.register
+def _close_all() -> None:
+    """On exit, Python sends SIGTERM to the workers that are left and waits for them, which would be for ever."""
+    for loader in list(_WITH_WORKERS):
+        loader.close()
+
+
+os.register_at_fork(after_in_child=_WITH_WORKERS.clear)
 
 
 def _start_worker(number: int) -> None:
