@@ -88,6 +88,7 @@ class Checkpointed(KeepsArguments, LightningModule):
             "format_version": CHECKPOINT_VERSION,
             "seed": self.seed,
             "class": path_of(type(self)),
+            "given": list(self._arguments),
             "origin": self.origin.state(),
             "lora_stacks": sorted(stacks or []),
             "untied": is_untied(model, self.policy.adapter.config),

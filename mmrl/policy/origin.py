@@ -76,6 +76,7 @@ class Origin:
             "cwd": os.getcwd(),
             "processor": self.processor if named else None,
             "lacks_processor": not named,
+            "was_loaded": self.model is not None,
         }
 
 
@@ -150,29 +151,38 @@ def stored_origin(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     return state
 
 
+def require_start(start: str, what: str, option: str) -> None:
+    """Raise if a run started from a checkpoint that is no longer there."""
+    require(
+        os.path.exists(start) or not is_checkpoint(Path(start)),
+        f"{what} was trained from {start}, which does not exist. If that has moved, give the new place to {option}.",
+    )
+
+
 def checkpoint_origin(path: Path, start: str | None = None, weights_only: bool = True, depth: int = 0) -> Origin:
     """The model that a checkpoint holds. ``start`` is the one that it was trained from, if that has moved."""
     checkpoint = read_index(path, weights_only)
-    state = stored_origin(checkpoint)
+    options, state = checkpoint["hyper_parameters"], stored_origin(checkpoint)
     if start:
         found = _follow(start, None, depth + 1)
-    elif checkpoint["hyper_parameters"].get("lora") and state["name"]:
+    elif options.get("lora") and state["name"]:
+        require_start(state["name"], str(path), "`mmrl export --model_name`")
         found = _follow(state["name"], state.get("name_revision"), depth + 1)
     else:
         found = Origin(state["base"], state["base"], revision=state.get("revision"))
-    if not checkpoint["hyper_parameters"].get("lora"):
+    if not options.get("lora"):
         found.changes = []  # it has every weight
     if state.get("lacks_processor"):
         warnings.warn(
             f"{path} was trained with a processor that was loaded in Python, which a checkpoint does not hold. "
-            f"Unless you give one, that of {found.base!r} stands in for it.",
+            f"Unless you give a processor, that of {found.base!r} stands in for it.",
             stacklevel=1,
         )
     return replace(
         found,
         name=str(path),
         changes=[*found.changes, Checkpoint(path, weights_only)],
-        processor=found.processor if start else state.get("processor"),
+        processor=found.processor if start and not options.get("processor") else state.get("processor"),
         processor_kwargs=dict(state["processor_kwargs"] or {}),
         chat_template_kwargs=dict(state.get("chat_template_kwargs") or {}),
     )

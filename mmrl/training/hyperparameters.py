@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from mmrl.policy.origin import stored_origin
+from mmrl.policy.origin import require_start, stored_origin
 from mmrl.signals import Signal
 from mmrl.signals.views import View
 from mmrl.utils.arguments import KeepsArguments, path_of, plain
@@ -19,9 +19,9 @@ from mmrl.utils.errors import ConfigError, MMRLError, brief
 
 _PARTS = (KeepsArguments, Optimizer, Signal, View)
 # Arguments of mmrl's own classes through which they run other code, or reach another machine.
-_REACHING = re.compile(r"(.*_)?(function|url|engine_kwargs|model_name)")
+_REACHING = re.compile(r"(.*_)?(function|judge|url|engine_kwargs|model_name)")
 _REWARDS = re.compile(r"(.*_)?rewards")
-_FILE_FUNCTION = re.compile(r".*\.py:[\w.]+")
+_FILE_FUNCTION = re.compile(r".*\.py:.*", re.DOTALL)
 
 
 def defaults_of(cls: type) -> dict[str, Any]:
@@ -77,13 +77,16 @@ def restore_options(
 
 
 def _stored_options(cls: type, checkpoint: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    defaults, stored = defaults_of(cls), dict(checkpoint["hyper_parameters"])
+    # A file may hold containers that mmrl never writes, such as sets, in which a name of code would go unseen.
+    defaults, stored = defaults_of(cls), {name: plain(each) for name, each in checkpoint["hyper_parameters"].items()}
     origin, writer = stored_origin(checkpoint), checkpoint["mmrl"].get("class", "").rpartition(".")[2]
     stored["model_name"] = origin["name"]
     if isinstance(stored.get("processor"), str):
         stored["processor"] = origin.get("processor")
     if "model_name" in given:
         stored.pop("revision", None)
+    else:
+        require_start(origin["name"], "This checkpoint", "load_from_checkpoint as model_name")
     stored.pop("trust_remote_code", None)
     if checkpoint["mmrl"]["format_version"] < 2:
         warnings.warn(
@@ -100,7 +103,10 @@ def _stored_options(cls: type, checkpoint: Mapping[str, Any], given: Mapping[str
         shared = defaults_of(next(each for each in reversed(cls.__mro__) if "model_name" in defaults_of(each)))
         stored = {name: value for name, value in stored.items() if name in shared}
     # A subclass may set an option itself, and so could not be given even its default.
-    return {name: value for name, value in stored.items() if name not in given and value != defaults.get(name, value)}
+    unset = {
+        name for name in defaults.keys() - checkpoint["mmrl"].get("given", ()) if stored.get(name) == defaults[name]
+    }
+    return {name: value for name, value in stored.items() if name not in unset and name not in given}
 
 
 def _items(value: Any) -> list[tuple[Any, Any]]:

@@ -59,6 +59,10 @@ def _is_secret(key: str | int, value: Any) -> bool:
     return isinstance(value, str) and bool(_SECRET.fullmatch(str(key).replace("-", "_")))
 
 
+def _module_of(value: Any) -> str:
+    return str(getattr(value, "__module__", ""))
+
+
 def _maker(value: Any) -> tuple[Any, dict[str, Any]]:
     if isinstance(value, KeepsArguments):
         return type(value), value._arguments
@@ -67,9 +71,8 @@ def _maker(value: Any) -> tuple[Any, dict[str, Any]]:
     if is_dataclass(value):
         return type(value), plain({each.name: getattr(value, each.name) for each in fields(value) if each.init})
     if isinstance(value, partial):
-        called = [value.func, *value.args]
-        if getattr(value.func, "__module__", "").startswith("jsonargparse"):  # the command line's optimiser
-            del called[0]
+        # The command line's optimiser comes wrapped in the parser's own functions.
+        called = [each for each in (value.func, *value.args) if not _module_of(each).startswith("jsonargparse.")]
         if len(called) == 1 and not inspect.ismethod(called[0]):
             return called[0], plain(value.keywords)
     return None, {}
