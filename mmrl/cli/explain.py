@@ -22,7 +22,7 @@ examples:
 # The loaders' messages speak of a training run. Here the same settings have other names.
 _WORDING = {
     r"--model\.model_name": "--model",
-    r"--(model|data)\.(?=processor_kwargs|chat_template_kwargs|revision|trust_remote_code|num_frames)": "--",
+    r"--(model|data)\.(?=processor|chat_template_kwargs|revision|trust_remote_code|num_frames)": "--",
     r", or take the record out": "",
     r"the record lists": "the command gives",
 }
@@ -70,6 +70,7 @@ def _parse(words: list[str]) -> Namespace:
     add("--json", metavar="FILE", type=Path, help="write the tokens and their numbers here too")
     add("--num_frames", metavar="N", type=int, help="frames to take from the video (default: 8)")
     add("--max_new_tokens", metavar="N", type=int, default=256, help="the longest completion (default: 256)")
+    add("--processor", metavar="NAME_OR_DIR", help="where the processor is (default: with the model)")
     add("--processor_kwargs", metavar="MAP", default="{}", help="as in training: '{do_image_splitting: false}'")
     add("--chat_template_kwargs", metavar="MAP", default="{}", help="as in training: '{enable_thinking: false}'")
     add("--revision", metavar="NAME", help="a branch, tag or commit of a model on the Hub")
@@ -142,7 +143,8 @@ def _explain(options: Namespace) -> Any:
     except (AssertionError, ImportError, RuntimeError) as error:
         raise ConfigError(f"--device {options.device} cannot be used ({brief(error)}). Try cpu.") from error
     sample = _sample(options)
-    settings = {name: getattr(options, name) for name in ("revision", "processor_kwargs", "chat_template_kwargs")}
+    names = ("revision", "processor", "processor_kwargs", "chat_template_kwargs")
+    settings = {name: getattr(options, name) for name in names}
     origin = find_origin(options.model, trust_remote_code=options.trust_remote_code == "true", **settings)
     adapter = load_adapter(origin)
     prompt = adapter.prepare(sample, sample.images, sample.videos)

@@ -1,9 +1,11 @@
-"""``mmrl export``: a checkpoint as a folder that transformers and vLLM load."""
+"""``mmrl export``: a checkpoint as a folder that transformers, or PEFT, and vLLM load."""
 
 import argparse
 import os
+import re
 import shutil
 import tempfile
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ def run(words: list[str]) -> None:
     parser.add_argument("--adapter", action="store_true", help="write the LoRA adapters alone, as PEFT does")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="default: that of the checkpoint")
     parser.add_argument("--model_name", help="the model that was trained, if it has moved since")
+    parser.add_argument("--processor", help="a folder or a Hub id (default: the one that it was trained with)")
     parser.add_argument("--weights_only", choices=["true", "false"], default="true", help="false to trust the file")
     add_trust_option(parser)
     options = parser.parse_args(words)
@@ -39,7 +42,9 @@ def run(words: list[str]) -> None:
     except (OSError, SafetensorError) as error:
         raise MMRLError(f"Cannot write {options.folder} ({brief(error)}). Make room, or choose another.") from error
     except ConfigError as error:
-        raise ConfigError(str(error).replace("--model.trust_remote_code", "--trust_remote_code")) from error
+        raise ConfigError(
+            re.sub(r"--model\.(?=(model_name|processor|trust_remote_code)\b)", "--", str(error))
+        ) from error
     print(f"Exported to {options.folder}")
     if origin.chat_template_kwargs:
         print(f"It was trained with chat_template_kwargs {origin.chat_template_kwargs}. Give them wherever it is run.")
@@ -67,6 +72,7 @@ def _export(options: argparse.Namespace, folder: Path) -> Any:
     weights_only = options.weights_only == "true"
     origin = checkpoint_origin(options.checkpoint, options.model_name, weights_only)
     origin.trust_remote_code = options.trust_remote_code == "true"
+    origin.processor = options.processor or origin.processor
     adapter, dtype = load_adapter(origin), options.dtype and getattr(torch, options.dtype)
     if options.adapter:
         base = os.path.abspath(origin.base) if os.path.exists(origin.base) else origin.base
@@ -103,6 +109,12 @@ def _adapters(origin: Any, config: Any) -> Any:
         )
         checkpoint = read_checkpoint(change.path, trained=[], weights_only=change.weights_only)
         found.append(PeftAdapter.of_checkpoint(str(change.path), checkpoint))
+        if checkpoint["mmrl"].get("origin", {}).get("was_loaded"):
+            warnings.warn(
+                f"{change.path} was trained on a model that was loaded in Python. If that had been changed, the "
+                f"adapter does not suit {origin.base!r}: export without --adapter.",
+                stacklevel=1,
+            )
     modules = dict(empty_model(origin, config).named_modules())
     for each in found:
         if unknown := [name for name in each.layers if name not in modules]:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
+from mmrl.policy.origin import Origin
 from mmrl.policy.policy import Policy
 from mmrl.policy.preparer import Preparer
 from mmrl.records.prompt import Prompt
@@ -20,6 +21,9 @@ class SamplerRun(Protocol):
     val_sampling: Sampling
     max_prompt_tokens: int | None
     ranks: Ranks
+
+    @property
+    def origin(self) -> Origin: ...
 
     @property
     def preparer(self) -> Preparer: ...

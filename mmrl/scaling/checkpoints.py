@@ -238,7 +238,7 @@ def read_index(path: Path, weights_only: bool | None = None, map_location: Any =
     except pickle.UnpicklingError as error:
         raise ConfigError(
             f"The checkpoint {path} holds objects other than tensors and plain values, most likely from a callback's "
-            "state_dict. If you trust it, pass --weights_only false."
+            "state_dict. If you trust it, pass --weights_only false to resume or export it."
         ) from error
     except (OSError, RuntimeError) as error:
         raise ConfigError(f"Cannot read the checkpoint {path}: it is truncated, or is not one. {_FIX}") from error

@@ -13,8 +13,10 @@ import pytest
 import torch
 from torch.distributed.checkpoint.metadata import BytesStorageMetadata
 
+from mmrl import GRPO, SFT
 from mmrl.scaling.checkpoints import CheckpointFiles, read_checkpoint
 from mmrl.utils.errors import ConfigError
+from tests.helpers import fit, make_module
 
 SHARDED = Path("sharded/last.ckpt")
 ONE_RANK = ["--config", "sharded/config.yaml", "--trainer.strategy", "auto", "--trainer.devices", "1"]
@@ -109,6 +111,9 @@ def test_no_part_of_a_checkpoint_may_hold_more_than_data(spoil, message):
         ["fit", *ONE_RANK, "--ckpt_path", SHARDED],
         ["validate", *ONE_RANK, "--ckpt_path", SHARDED],
         ["export", SHARDED, "out"],
+        ["export", SHARDED, "out", "--adapter"],
+        ["fit", *ONE_RANK, "--model.model_name", SHARDED],
+        ["explain", "--model", SHARDED, "--image", "picture.png", "--prompt", "?", "--out", "out.html"],
     ],
     ids=lambda command: command[0],
 )
@@ -116,6 +121,24 @@ def test_each_command_refuses_it_in_one_message(command, mmrl):
     in_the_metadata()
     status, printed = mmrl(*command)
     assert (status, "so it was not run" in printed) == (1, True), printed
+
+
+@pytest.mark.parametrize("spoil", [in_a_file, in_the_metadata])
+def test_python_refuses_it_too(spoil):
+    spoil()
+    for use in (
+        lambda: GRPO.load_from_checkpoint(SHARDED),
+        lambda: SFT.load_from_checkpoint(SHARDED),
+        lambda: fit(make_module(GRPO, "model"), ckpt_path=SHARDED),
+    ):
+        with pytest.raises(ConfigError, match=r"objects other than tensors|so it was not run"):
+            use()
+
+
+def test_an_open_file_is_not_trusted_either():
+    in_a_file()
+    with SHARDED.open("rb") as file, pytest.raises(pickle.UnpicklingError):
+        GRPO.load_from_checkpoint(file)
 
 
 def test_a_checkpoint_that_comes_over_http_is_not_trusted_either(monkeypatch, tmp_path):
