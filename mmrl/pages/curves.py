@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 MOST_POINTS = 400
-# The plot's edges in the units of the SVG, which report.html draws 400 wide and 210 high.
+# The plot's edges in the units of the SVG, which the pages draw 400 wide and 210 high.
 _LEFT, _RIGHT, _TOP, _BOTTOM = 46, 386, 10, 186
 _MOST_DOTS = 40
 
@@ -54,9 +54,17 @@ def _joined(one: list[float], other: list[float]) -> list[float]:
     return [*((one[axis] * one[2] + other[axis] * other[2]) / count for axis in (0, 1)), count]
 
 
-def chart(title: str, curves: dict[str, Curve], last_step: int, from_zero: bool = False) -> dict[str, Any]:
-    """Where the ticks and lines of some curves go. They are keyed by their labels."""
+def chart(
+    title: str,
+    curves: dict[str, Curve],
+    last_step: int,
+    from_zero: bool = False,
+    spreads: dict[str, list[float]] | None = None,
+) -> dict[str, Any]:
+    """Where the ticks and lines of some curves go. They are keyed by their labels, as are their points' spreads."""
+    bands = {label: _band(curves[label], spread) for label, spread in (spreads or {}).items()}
     values = [value for curve in curves.values() for _, value, _ in curve.points] + [0.0] * from_zero
+    values += [value for band in bands.values() for _, value in band]
     ticks, end = _ticks(min(values), max(values)), max(last_step, 1)
 
     def x(step: float) -> float:
@@ -70,6 +78,7 @@ def chart(title: str, curves: dict[str, Curve], last_step: int, from_zero: bool 
             "label": label,
             "last": curve.last,
             "path": " ".join(f"{x(step)},{y(value)}" for step, value, _ in curve.points),
+            "band": " ".join(f"{x(step)},{y(value)}" for step, value in bands.get(label, ())),
             "dots": [(x(s), y(v), s, v) for s, v, _ in curve.points] if len(curve.points) <= _MOST_DOTS else [],
         }
         for label, curve in curves.items()
@@ -82,6 +91,12 @@ def chart(title: str, curves: dict[str, Curve], last_step: int, from_zero: bool 
         "x_ticks": [(x(step), f"{step:,.0f}") for step in _ticks(0, end) if step <= end and step == int(step)],
         "y_ticks": [(y(value), f"{value + 0.0:.6g}") for value in ticks],
     }
+
+
+def _band(curve: Curve, spread: list[float]) -> list[tuple[float, float]]:
+    """Its outline: along the top, and back along the bottom."""
+    pairs = list(zip(curve.points, spread, strict=True))
+    return [(step, value + sign * width) for sign in (1, -1) for (step, value, _), width in pairs[::sign]]
 
 
 def _ticks(low: float, high: float) -> list[float]:

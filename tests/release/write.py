@@ -56,6 +56,14 @@ def write_run(name):
     shutil.rmtree("runs")
 
 
+def write_scored_run():
+    """A run folder's logs. The first reward does not judge the answer."""
+    scored = ["--data.val", "data.jsonl", "--model.rewards", "[Overlong,odd.py:odd]"]
+    subprocess.run([sys.executable, "-m", "mmrl", "fit", *_EVERY_RUN.split(), *scored], check=True)
+    shutil.copytree("runs/version_0", "scored", ignore=shutil.ignore_patterns("checkpoints", "*.html"))
+    shutil.rmtree("runs")
+
+
 if __name__ == "__main__":
     sys.path.append(os.getcwd())
     (HERE / "stored").mkdir()
@@ -64,3 +72,4 @@ if __name__ == "__main__":
     write_data()
     for run in RUNS:
         write_run(run)
+    write_scored_run()

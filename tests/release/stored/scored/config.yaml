@@ -1,0 +1,110 @@
+# lightning.pytorch==2.6.6
+seed_everything: 0
+trainer:
+  accelerator: cpu
+  strategy: auto
+  devices: auto
+  num_nodes: 1
+  precision: null
+  logger: null
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: null
+  min_epochs: null
+  max_steps: 2
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: null
+  log_every_n_steps: 1
+  enable_checkpointing: null
+  enable_progress_bar: null
+  enable_model_summary: false
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: runs
+  enable_autolog_hparams: false
+  model_registry: null
+model:
+  class_path: mmrl.GRPO
+  init_args:
+    model_name: model
+    group_size: 4
+    bonuses: null
+    dynamic_sampling: false
+    max_sampling_rounds: 10
+    advantage: null
+    credit: null
+    objective: null
+    aggregation: null
+    kl_coef: 0.0
+    loss_terms: null
+    correction: null
+    minibatches: 1
+    passes: 1
+    learning_rate: 0.01
+    optimizer: null
+    warmup_steps: 0
+    lr_decay: none
+    max_grad_norm: 1.0
+    processor_kwargs: null
+    rewards:
+    - class_path: mmrl.rewards.Overlong
+      init_args:
+        buffer: 0.2
+        weight: 1.0
+        name: null
+    - odd.py:odd
+    sampler: null
+    temperature: 1.0
+    max_new_tokens: 4
+    min_new_tokens: 0
+    max_prompt_tokens: null
+    val_samples: 1
+    val_temperature: 0.0
+    pass_reward: null
+    freeze_vision: true
+    freeze_embeddings: false
+    lora: null
+    gradient_checkpointing: false
+    micro_batch_tokens: null
+    share_prefix: null
+    feature_cache_gb: 2.0
+data:
+  class_path: mmrl.datamodules.ImageDataModule
+  init_args:
+    train: data.jsonl
+    val: data.jsonl
+    test: null
+    predict: null
+    media_root: null
+    columns: null
+    encoding: null
+    fetch_urls: false
+    batch_size: 2
+    val_batch_size: null
+    system_prompt: null
+    prompt_template: null
+    shuffle: true
+    num_workers: 0
+    on_bad_record: stop
+format_version: 1
+ckpt_path: null
+weights_only: null
