@@ -1,4 +1,4 @@
-"""One trainer's side of step_time.py. It reads a workload, and after each step reports JSON and waits for a line."""
+"""One trainer's side of step_time.py and sft_time.py. After each step it reports JSON and waits for a line."""
 
 import gc
 import json
@@ -49,17 +49,64 @@ class Clock:
         self.start = time.perf_counter()
 
 
+def load_for_trl(workload: Workload) -> tuple:
+    """The processor, and the model with its vision encoder frozen."""
+    from transformers import AutoModelForImageTextToText, AutoProcessor
+
+    model = AutoModelForImageTextToText.from_pretrained(workload.model, dtype=workload.dtype).requires_grad_(False)
+    for trained in (model.get_decoder(), model.get_output_embeddings()):
+        trained.requires_grad_(True)
+    return AutoProcessor.from_pretrained(workload.model, **workload.processor), model
+
+
+def trl_options(workload: Workload, steps: int) -> dict:
+    return {
+        "output_dir": tempfile.gettempdir(),
+        "max_steps": steps,
+        "learning_rate": LEARNING_RATE,
+        "optim": "adamw_torch_fused",
+        "bf16": False,
+        "gradient_checkpointing": False,
+        "use_cpu": workload.device == "cpu",
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+
+
+def run_trl_sft(workload: Workload, steps: int, clock: Clock) -> None:
+    from datasets import Dataset
+    from transformers import TrainerCallback
+    from trl import SFTConfig, SFTTrainer
+
+    (processor, model), seen = load_for_trl(workload), []
+
+    class Trainer(SFTTrainer):
+        def compute_loss(self, model, inputs, *others, **options):
+            ids = inputs["input_ids"][0]
+            ends = (inputs["labels"] == processor.tokenizer.eos_token_id).int()
+            learnt = (inputs["labels"] >= 0) & (ends.cumsum(1) == ends)  # the line break after the end is not counted
+            seen[:] = len(ids), int((ids == processor.image_token_id).sum()), int(learnt.sum())
+            return super().compute_loss(model, inputs, *others, **options)
+
+    class Report(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            clock.report(model, *seen)
+
+    size = workload.prompts * workload.answers
+    config = SFTConfig(per_device_train_batch_size=size, max_length=None, **trl_options(workload, steps))
+    records = Dataset.from_list(workload.demonstrations(steps))
+    Trainer(model, config, train_dataset=records, processing_class=processor, callbacks=[Report()]).train()
+
+
 def run_trl(workload: Workload, steps: int, clock: Clock) -> None:
     from datasets import Dataset
-    from transformers import AutoModelForImageTextToText, AutoProcessor, TrainerCallback
+    from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
     from mmrl.policy.vocabulary import control_tokens
 
-    processor = AutoProcessor.from_pretrained(workload.model, **workload.processor)
-    model = AutoModelForImageTextToText.from_pretrained(workload.model, dtype=workload.dtype).requires_grad_(False)
-    for trained in (model.get_decoder(), model.get_output_embeddings()):
-        trained.requires_grad_(True)
+    processor, model = load_for_trl(workload)
     seen = {"tokens": 0, "answer_tokens": 0}
 
     def reward(completions: list, completion_ids: list[list[int]], **_: object) -> list[float]:
@@ -82,8 +129,6 @@ def run_trl(workload: Workload, steps: int, clock: Clock) -> None:
     pictures = map(workload.pictures, range(steps * workload.prompts))
     records = Dataset.from_list([{"prompt": prompt, "images": images} for images in pictures])
     config = GRPOConfig(
-        output_dir=tempfile.gettempdir(),
-        max_steps=steps,
         per_device_train_batch_size=workload.answers,
         gradient_accumulation_steps=workload.prompts,  # it still samples all of a step's answers together
         num_generations=workload.answers,
@@ -94,14 +139,7 @@ def run_trl(workload: Workload, steps: int, clock: Clock) -> None:
             "suppress_tokens": list(control_tokens(processor.tokenizer, model.config)),
         },
         beta=0.0,
-        learning_rate=LEARNING_RATE,
-        optim="adamw_torch_fused",
-        bf16=False,
-        gradient_checkpointing=False,
-        use_cpu=workload.device == "cpu",
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
+        **trl_options(workload, steps),
     )
     GRPOTrainer(model, reward, config, records, processing_class=processor, callbacks=[Report()]).train()
 
@@ -119,15 +157,14 @@ def run_mmrl(method: str, workload: Workload, steps: int, clock: Clock) -> None:
             prompt = rollouts.prompts[0]
             clock.report(module, len(prompt), int(prompt.vision_mask.sum()), int(rollouts.lengths.sum()), **phases)
 
+    if method == "SFT":
+        records, size, options = workload.demonstrations(steps), workload.prompts * workload.answers, {}
+    else:
+        records, size = [workload.sample(prompt) for prompt in range(steps * workload.prompts)], workload.prompts
+        lengths = dict.fromkeys(("min_new_tokens", "max_new_tokens"), workload.answer_tokens)
+        options = {"rewards": [random_reward], "group_size": workload.answers, "kl_coef": 0.0, **lengths}
     module = getattr(mmrl, method)(
-        workload.model,
-        processor_kwargs=workload.processor,
-        rewards=[random_reward],
-        group_size=workload.answers,
-        min_new_tokens=workload.answer_tokens,
-        max_new_tokens=workload.answer_tokens,
-        kl_coef=0.0,
-        learning_rate=LEARNING_RATE,
+        workload.model, processor_kwargs=workload.processor, learning_rate=LEARNING_RATE, **options
     )
     quiet = {
         "logger": False,
@@ -140,8 +177,7 @@ def run_mmrl(method: str, workload: Workload, steps: int, clock: Clock) -> None:
         max_steps=steps, accelerator=workload.device, devices=1, precision=precision, callbacks=[Report()], **quiet
     )
     # No loader workers, as for TRL: they would prepare media while the clock is stopped.
-    samples = [workload.sample(prompt) for prompt in range(steps * workload.prompts)]
-    trainer.fit(module, VideoDataModule(samples, batch_size=workload.prompts, num_workers=0))
+    trainer.fit(module, VideoDataModule(records, batch_size=size, num_workers=0, shuffle=False))
 
 
 def run_floor(workload: Workload, steps: int, clock: Clock) -> None:
@@ -157,8 +193,8 @@ def run_floor(workload: Workload, steps: int, clock: Clock) -> None:
 
 if __name__ == "__main__":
     name, clock = sys.argv[1], Clock()
-    import_module("trl.trainer.grpo_trainer" if name == "TRL" else "mmrl.modules")
-    run = {"TRL": run_trl, "floor": run_floor}.get(name, partial(run_mmrl, name))
+    import_module("trl.trainer.grpo_trainer" if "TRL" in name else "mmrl.modules")
+    run = {"TRL": run_trl, "TRL-SFT": run_trl_sft, "floor": run_floor}.get(name, partial(run_mmrl, name))
     while job := sys.stdin.readline():
         workload, steps = json.loads(job)
         clock.start = time.perf_counter()

@@ -54,6 +54,19 @@ class Workload:
         noise = np.random.default_rng(prompt).integers(0, 256, (self.frames, SIDE, SIDE, 3), dtype=np.uint8)
         return [Image.fromarray(frame) for frame in noise]
 
+    def demonstrations(self, steps: int) -> list[dict[str, Any]]:
+        """For SFT, in TRL's layout, which both trainers get. Each set of pictures has ``answers`` records."""
+        response = [{"role": "assistant", "content": " ".join(["word"] * self.answer_tokens)}]
+        return [
+            {
+                "images": pictures,
+                "prompt": [{"role": "user", "content": f"{number}. {QUESTION}"}],
+                "completion": response,
+            }
+            for pictures in map(self.pictures, range(steps * self.prompts))
+            for number in range(self.answers)
+        ]
+
     def sample(self, prompt: int) -> Any:
         """For mmrl. Frames are a clip only for SmolVLM: Qwen would merge them in pairs, and do less work than TRL."""
         from mmrl import Sample
