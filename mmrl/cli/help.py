@@ -9,6 +9,7 @@ from mmrl.utils.errors import ConfigError, require, suggestion
 # Each of these has a module of its name beside this one, with its own options and help.
 TOOLS = {
     "check": "List every bad record of a dataset, without loading a model.",
+    "compare": "Compare runs over their seeds: curves, scores with intervals, and paired differences.",
     "explain": "Show which tokens of a completion depend on the image, and on the order of frames.",
     "export": "Turn a checkpoint into a Hugging Face model folder.",
     "keep": "Turn the correct completions of a predict run into data for SFT.",

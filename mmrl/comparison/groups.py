@@ -32,7 +32,7 @@ def group_runs(runs: Sequence[Run], notes: list[str]) -> list[Group]:
     experiments = defaultdict(list)
     for run in _joined(runs, notes):
         if not run.trains:  # the seeds of one experiment have folders that differ in their number
-            run.options["ckpt_path"] = run.checkpoint and re.sub(r"version_\d+", "version_*", str(run.checkpoint))
+            run.options["ckpt_path"] = re.sub(r"version_\d+", "version_*", str(run.checkpoint or "none"))
         experiments[fingerprint(run.options)].append(run)
     members = [_finished(_one_a_seed(each, notes), notes) for each in experiments.values()]
     differing = differences([each[0].options for each in members])

@@ -20,7 +20,7 @@ _UNSEEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud8
 
 def render(template: str, **values: Any) -> str:
     """The page. Every value is escaped, so a prompt's markup stays text."""
-    page = _environment().get_template(template).render(format_version=FORMAT_VERSION, **values)
+    page = _environment().get_template(template).render({"format_version": FORMAT_VERSION, **values})
     return _UNSEEN.sub(lambda found: ascii(found[0])[1:-1], page)
 
 
