@@ -1,16 +1,17 @@
+import json
 import re
 import sys
 from functools import cache
 
 import pytest
 
-from mmrl import GRPO, PEPO
+from mmrl import GRPO, PEPO, SFT
 from mmrl.cli.recipes import recipes
 from mmrl.cli.trainer import TrainerCLI
 from mmrl.samplers import NativeSampler, VLLMSampler
 from tests.helpers import read_jsonl, read_metrics, write_jsonl
 
-GPU_RECIPES = [name for name in recipes() if "quickstart" not in name]
+RL_RECIPES = [name for name in recipes() if not name.startswith(("quickstart", "video-r1"))]
 TOP_P = {"video-ktr": 0.95, "vppo": 0.99, "pgpo": 0.99}
 
 
@@ -23,8 +24,8 @@ def build(name, *words):
 @pytest.mark.parametrize("name", recipes())
 def test_every_recipe_builds_its_module_data_and_trainer(name):
     cli = build(name)
-    assert isinstance(cli.model, GRPO)
-    assert cli.datamodule.sources["train"]
+    assert isinstance(cli.model, SFT if name.endswith("sft") else GRPO)
+    assert cli.datamodule.sources["test" if name.endswith("benchmarks") else "train"]
     assert cli.trainer.default_root_dir.endswith(name)
     assert cli.datamodule.qwen_vl_utils == ("Qwen" in cli.model.model_name)
 
@@ -57,7 +58,7 @@ def test_a_recipe_has_the_published_sizes_over_all_its_gpus(name, rollout, updat
     assert (model.max_prompt_tokens, model.sampling.max_new_tokens, model.learning_rate) == (*tokens, rate)
 
 
-@pytest.mark.parametrize("name", GPU_RECIPES)
+@pytest.mark.parametrize("name", RL_RECIPES)
 def test_a_gpu_recipe_samples_with_vllm_and_its_authors_top_p(name):
     cli = build(name)
     assert isinstance(cli.model.sampler, VLLMSampler)
@@ -78,7 +79,7 @@ def test_the_sbatch_example_asks_for_the_ranks_of_its_recipe():
     assert (int(asked["nodes"]), int(asked["ntasks-per-node"])) == (trainer.num_nodes, trainer.num_devices) == (2, 8)
 
 
-@pytest.mark.parametrize("name", GPU_RECIPES)
+@pytest.mark.parametrize("name", RL_RECIPES)
 def test_a_gpu_recipe_trains_with_a_tiny_model_and_other_data(name, project, mmrl, tiny, monkeypatch):
     monkeypatch.setitem(sys.modules, "vllm", None)
     records = [{**each, "problem_type": "numerical"} for each in read_jsonl(project / "data.jsonl")]
@@ -94,6 +95,27 @@ def test_a_gpu_recipe_trains_with_a_tiny_model_and_other_data(name, project, mmr
     status, printed = mmrl("fit", "--config", name, *" ".join(words).split())
     assert status == 0, printed
     assert read_metrics(project / "runs" / name / "version_0")[0]["train/grad_norm"] > 0
+
+
+def test_video_r1s_warm_start_and_benchmarks_run_on_records_in_its_layout(project, mmrl, tiny, monkeypatch):
+    monkeypatch.setitem(sys.modules, "vllm", None)
+    record = {"problem_id": 1, "problem": "Which?", "data_type": "image", "problem_type": "multiple choice"}
+    record |= {"options": ["A. Red", "B. Blue"], "solution": "<answer>B</answer>", "path": "../0.png"}
+    benchmarks = build("video-r1-benchmarks").datamodule.sources["test"]
+    files = {f"Evaluation/eval_{name}.json": record for name in benchmarks}
+    files["Video-R1-data/Video-R1-COT-165k.json"] = record | {"process": "<think>It is blue.</think>"}
+    for name, content in files.items():
+        (project / name).parent.mkdir(exist_ok=True)
+        (project / name).write_text(json.dumps([content]))
+    small = "--trainer.accelerator cpu --trainer.strategy auto --trainer.devices 1 --data.num_workers 0".split()
+    small += ["--model.max_new_tokens", 2, "--model.model_name"]
+    status, printed = mmrl("fit", "--config", "video-r1-sft", *small, tiny())
+    assert status == 0, printed
+    assert read_metrics(project / "runs/video-r1-sft/version_0")[0]["train/grad_norm"] > 0
+    status, printed = mmrl("test", "--config", "video-r1-benchmarks", *small, *project.glob("runs/*/*/*/last.ckpt"))
+    assert status == 0, printed
+    status, printed = mmrl("compare", "runs", "--json")
+    assert json.loads(printed)["benchmarks"] == [f"test/{name}" for name in benchmarks]
 
 
 @pytest.mark.pretrained
