@@ -8,10 +8,9 @@ model:
       do_image_splitting: false
       size: {longest_edge: 256}
       max_image_size: {longest_edge: 256}
-    rewards: [NumberAnswer]
+    rewards: [NumberAnswer, Overlong]  # a right answer, and one that ends
     group_size: 8
-    temperature: 0.6  # at 1 the untrained model rambles, and too few completions are right to learn from
-    max_new_tokens: 4
+    max_new_tokens: 8
     freeze_vision: true
     freeze_embeddings: true
     kl_coef: 0.0
@@ -22,10 +21,13 @@ data:
     train: builtin:digit-order@train
     val: builtin:digit-order@val
     test: builtin:digit-order@test
+    prompt_template: "{{ content }}\nAnswer the question using a single word or phrase."
     num_frames: 3
     batch_size: 4
     val_batch_size: 25
     num_workers: 1
 trainer:
   max_steps: 30
+  callbacks:  # a group of one-word answers soon ties, which is no cause for a warning here
+    - {class_path: RolloutMonitor, init_args: {limit: 1}}
   default_root_dir: runs/quickstart-video

@@ -8,7 +8,7 @@ model:
       do_image_splitting: false
       size: {longest_edge: 256}
       max_image_size: {longest_edge: 256}
-    rewards: [NumberAnswer]
+    rewards: [NumberAnswer, Overlong]  # a right answer, and one that ends
     group_size: 8
     max_new_tokens: 8
     freeze_vision: true
@@ -21,9 +21,13 @@ data:
     train: builtin:digits@train
     val: builtin:digits@val
     test: builtin:digits@test
+    prompt_template: "{{ content }}\nAnswer the question using a single word or phrase."
+    media_checks: [hidden]
     batch_size: 4
     val_batch_size: 25
     num_workers: 1
 trainer:
   max_steps: 30
+  callbacks:  # a group of one-word answers soon ties, which is no cause for a warning here
+    - {class_path: RolloutMonitor, init_args: {limit: 1}}
   default_root_dir: runs/quickstart
