@@ -107,8 +107,8 @@ def test_video_r1s_warm_start_and_benchmarks_run_on_records_in_its_layout(projec
     for name, content in files.items():
         (project / name).parent.mkdir(exist_ok=True)
         (project / name).write_text(json.dumps([content]))
-    small = "--trainer.accelerator cpu --trainer.strategy auto --trainer.devices 1 --data.num_workers 0".split()
-    small += ["--model.max_new_tokens", 2, "--model.model_name"]
+    here = "--trainer.accelerator cpu --trainer.strategy auto --trainer.devices 1 --data.num_workers 0"
+    small = [*here.split(), "--model.max_new_tokens", 2, "--model.model_name"]
     status, printed = mmrl("fit", "--config", "video-r1-sft", *small, tiny())
     assert status == 0, printed
     assert read_metrics(project / "runs/video-r1-sft/version_0")[0]["train/grad_norm"] > 0
