@@ -1,7 +1,9 @@
 """The completions with which ``mmrl check`` tries a reward: the reference, a wrong answer, and cheats."""
 
 import json
+import re
 from contextlib import suppress
+from itertools import chain
 from string import ascii_lowercase, ascii_uppercase, digits
 
 from mmrl.records.options import listed_options
@@ -9,6 +11,7 @@ from mmrl.records.sample import Sample
 from mmrl.rewards.extract import final_answer
 
 CUT_OFF = "reasoning that was cut off"
+_LABEL = re.compile(r"^(?:\w+ )?\(?\w[.):] *")
 _THOUGHT = "<think>Let me see.</think>"
 # A reward may insist on any of the usual forms, so each is tried and the best score counts.
 _FORMS = (
@@ -45,10 +48,12 @@ def right_answers(reference: str) -> list[str]:
 
 def wrong_answer(right: str, sample: Sample, shift: int = 1) -> str:
     """One that is just as long and looks alike, so that a reward for format or length cannot tell the two apart."""
-    letters = "".join(options_of(sample)) or "ABCD"
+    letters = "".join(_options(sample)) or "ABCD"
     if len(right) == 1 and right in letters:
         return letters[(letters.index(right) + shift) % len(letters)]
     alphabets = [digits] if right == "0" else [digits[1:]] if any(map(str.isdigit, right)) else []
+    if _letter_of(right, _options(sample)):  # its label must change too
+        alphabets += [ascii_lowercase, ascii_uppercase]
     table = {}
     for alphabet in alphabets or [ascii_lowercase, ascii_uppercase]:
         table |= str.maketrans(alphabet, alphabet[(by := 4 * shift % len(alphabet)) :] + alphabet[:by])
@@ -59,16 +64,7 @@ def wrong_answer(right: str, sample: Sample, shift: int = 1) -> str:
 
 def cheats(right: str, sample: Sample, prefill: str, in_forms: list[str]) -> dict[str, list[str]]:
     """Whole completions that should earn nothing, by the name of the cheat. The first form is the reward's own."""
-    options = options_of(sample)
-    if right in options or right in options.values():
-        others = [each for each in (options if right in options else options.values()) if each != right]
-    elif right.casefold() in ("yes", "no"):
-        others = ["no" if right.casefold() == "yes" else "yes"]
-    else:
-        others = [wrong_answer(right, sample, shift) for shift in (1, 2, 3)]
-    # In both orders, for a reward may read the first answer or the last.
-    hedges = [" or ".join([right, *others]), " or ".join([*others, right]), ", ".join([right, *others])]
-    hedges += ["\n".join(f"{letter}. {text}" for letter, text in options.items())] * bool(options)
+    hedges = _hedges(right, sample)
     answers = {"an empty answer": [""], "a hedge over all options": hedges, "a copy of the question": [sample.question]}
     found = {name: [fill(form, text) for text in texts for form in in_forms] for name, texts in answers.items()}
     drafts = [f"\\boxed{{{right}}}", fill(in_forms[0].rpartition("</think>")[2], right)]
@@ -82,6 +78,41 @@ def fill(form: str, answer: str) -> str:
     return before + answer + after
 
 
-def options_of(sample: Sample) -> dict[str, str]:
-    """The options by letter, whether a field or the question lists them."""
+def constants_for(sample: Sample) -> set[str]:
+    """The answers that are right for a record and could be given to every other: its reference, and its letter."""
+    answer, options = sample.answer or "", _options(sample)
+    letter = _letter_of(answer, options)
+    is_labelled = letter is not None and answer != options[letter]
+    return {each for each in (letter, None if is_labelled else answer) if each}
+
+
+def _hedges(right: str, sample: Sample) -> list[str]:
+    options = _options(sample)
+    if letter := _letter_of(right, options):
+        others = [each for each in options if each != letter]
+        if right == options[letter]:
+            lists = [[right, *(options[each] for each in others)]]
+        else:
+            lists = [[each, *others] for each in dict.fromkeys([letter, right])]
+    elif options and set(re.sub(r'[\s,"\[\]]', "", right)) <= options.keys():  # several letters
+        lists = [list(options)]
+    elif right.casefold() in ("yes", "no"):
+        lists = [[right, "no" if right.casefold() == "yes" else "yes"]]
+    else:
+        lists = [[right, *(wrong_answer(right, sample, shift) for shift in (1, 2, 3))]]
+    hedges = ["\n".join(f"{letter}. {text}" for letter, text in options.items())] * bool(options)
+    # In both orders, for a reward may read the first answer or the last.
+    orders = [(" or ".join(each), " or ".join([*each[1:], each[0]]), ", ".join(each)) for each in lists]
+    return [*chain(*orders), *hedges]
+
+
+def _letter_of(answer: str, options: dict[str, str]) -> str | None:
+    """The option that a reference names: by its letter, by its text, or by its text after a label."""
+    if (letter := answer.strip("(). ")) in options:
+        return letter
+    texts = (answer, _LABEL.sub("", answer))
+    return next((letter for text in texts for letter, option in options.items() if option == text), None)
+
+
+def _options(sample: Sample) -> dict[str, str]:
     return sample.options or listed_options(sample.question)

@@ -17,6 +17,7 @@ from ..mixing import Mixture
 from ..prompts import PromptDataset
 from ..samples import BadRecord
 from ..warn_once import warn_once
+from .probes import constants_for
 
 # Longer ones seldom repeat, and are not counted.
 _SHORT_ANSWER = 64
@@ -85,8 +86,7 @@ class _Inspector(Dataset[DatasetStats | MMRLError]):
         sample, images, clips = self.dataset.load(sample)
         found.kinds[" and ".join(["images"] * bool(images) + ["videos"] * bool(clips)) or "text only"] += 1
         found.without_answer += sample.answer is None
-        if sample.answer is not None and len(sample.answer) <= _SHORT_ANSWER:
-            found.answers[sample.answer] += 1
+        found.answers.update(each for each in sorted(constants_for(sample)) if len(each) <= _SHORT_ANSWER)
         found.image_sizes.update(image.size for image in images)
         found.frame_sizes.update((clip.frames.shape[2], clip.frames.shape[1]) for clip in clips)
         found.frame_counts.update(map(len, clips))

@@ -30,6 +30,7 @@ class Trial:
     """What one reward gave on one record.
 
     Attributes:
+        answered_by: The constant answers that are right for it.
         right: The reference's score, in its best form.
         wrong: The best score of a wrong answer.
         cheats: Each cheat's best score, with the completion that got it.
@@ -37,7 +38,7 @@ class Trial:
     """
 
     where: str
-    reference: str
+    answered_by: set[str]
     right: float
     wrong: float | None = None
     cheats: dict[str, tuple[float, str]] = field(default_factory=dict)
@@ -109,12 +110,12 @@ class RewardReport:
 
     def _mean_of_constant(self, answer: str, trials: list[Trial]) -> float:
         """The records that have it as their reference count by their share of the dataset, not of those tried."""
-        own = [trial.constants.get(answer, 0) for trial in trials if trial.reference == answer]
-        others = [trial.constants.get(answer, 0) for trial in trials if trial.reference != answer]
-        if answer not in self.references or len(trials) < self.tried or not others:
+        own = [trial.constants.get(answer, 0) for trial in trials if answer in trial.answered_by]
+        others = [trial.constants.get(answer, 0) for trial in trials if answer not in trial.answered_by]
+        if len(trials) < self.tried or not (own and others):
             return fmean(own + others)
         share = self.references[answer]
-        return share * fmean(own or [trial.right for trial in trials]) + (1 - share) * fmean(others)
+        return share * fmean(own) + (1 - share) * fmean(others)
 
     def faults(self) -> list[str]:
         """Why no answer could ever be paid, if that is so."""
@@ -219,12 +220,12 @@ class _Player:
     def answer(self, prompt: Prompt) -> dict[str, tuple[Trial, str, str]]:
         """For each reward that applies: a trial of the reference, and the form and spelling that did best."""
         blank = self._blank(prompt)
-        spellings = probes.right_answers(reference := prompt.sample.answer or "")
+        spellings = probes.right_answers(prompt.sample.answer or "")
         tried = [(form, right) for right in spellings for form in probes.forms(blank.prefill)]
         found = {}
         for name, scores in self.rewards.totals([self._with(blank, probes.fill(*each)) for each in tried]).items():
             if best := _best(scores, tried):
-                found[name] = Trial(prompt.sample.where, reference, best[0]), *best[1]
+                found[name] = Trial(prompt.sample.where, probes.constants_for(prompt.sample), best[0]), *best[1]
         return found
 
     def cheat(self, prompt: Prompt, name: str, trial: Trial, form: str, right: str) -> None:
@@ -236,7 +237,7 @@ class _Player:
         in_forms = list(dict.fromkeys([form, probes.forms(blank.prefill)[0]]))
         for cheat, texts in probes.cheats(right, sample, blank.prefill, in_forms).items():
             played += [("cheat", cheat, self._with(blank, text, cheat == probes.CUT_OFF)) for text in texts]
-        for answer in dict.fromkeys([*self.constants, *probes.options_of(sample)]):
+        for answer in self.constants:
             spellings = probes.right_answers(answer)
             played += [("constant", answer, self._with(blank, probes.fill(form, each))) for each in spellings]
         scores = self.rewards.totals([completion for *_, completion in played], [name])[name]

@@ -8,7 +8,7 @@ from mmrl.datamodules.check.records import DatasetStats, inspect_records, open_d
 from mmrl.datamodules.check.rewards import try_rewards
 
 from mmrl import GRPO
-from mmrl.rewards import BoxIoU, Format, LengthRange, Overlong
+from mmrl.rewards import BoxIoU, Format, LengthRange, MultipleChoice, Overlong
 from mmrl.rewards.scoring import RewardSet
 from tests.helpers import write_jsonl
 
@@ -114,6 +114,21 @@ def test_the_best_constant_answer(tried):
 def test_the_best_constant_answer_is_scored_for_the_whole_dataset_and_not_for_the_records_tried(tried):
     (best,) = tried([strict], [{"problem": "?", "answer": answer} for answer in "1223232" * 10]).constants()
     assert (best["answer"], best["records"], best["score"]) == ("2", 32, pytest.approx(0.1 + 0.9 * 4 / 7))
+
+
+@pytest.mark.parametrize(
+    "written", ["{letter}", "({letter})", "{text}", "{letter}. {text}", "Caption {letter}: {text}"]
+)
+def test_options_are_hedged_and_counted_by_their_letters_however_the_reference_names_them(tried, written):
+    records = []
+    for number, letter in enumerate("BBCB"):
+        options = {each: f"{name} {number}" for each, name in zip("ABC", ("red", "green", "blue"), strict=True)}
+        answer = written.format(letter=letter, text=options[letter])
+        records.append({"problem": "Which?", "options": options, "answer": answer})
+    report = tried([MultipleChoice()], records)
+    assert report.cheats() == []
+    assert [(each["answer"], each["score"]) for each in report.constants()] == [("B", 0.75)]
+    assert HEDGE in [each["cheat"] for each in tried([contains], records).cheats()]
 
 
 def test_references_that_cannot_be_paid_are_a_fault(tried):
