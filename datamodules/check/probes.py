@@ -54,7 +54,7 @@ def wrong_answer(right: str, sample: Sample, shift: int = 1) -> str:
     alphabets = [digits] if right == "0" else [digits[1:]] if any(map(str.isdigit, right)) else []
     if _letter_of(right, _options(sample)):  # its label must change too
         alphabets += [ascii_lowercase, ascii_uppercase]
-    table = {}
+    table: dict[int, int] = {}
     for alphabet in alphabets or [ascii_lowercase, ascii_uppercase]:
         table |= str.maketrans(alphabet, alphabet[(by := 4 * shift % len(alphabet)) :] + alphabet[:by])
     if (wrong := right.translate(table)) != right:

@@ -149,7 +149,8 @@ class RewardReport:
         """The cheats that get all that the reference gets, from a reward that should grade answers and does not."""
         if not self._should_grade(name, not self._graders()):
             return []
-        trials, paid = self.trials[name], defaultdict(list)
+        trials = self.trials[name]
+        paid: dict[str, list[Trial]] = defaultdict(list)
         for trial in trials:
             for cheat, (score, _) in trial.cheats.items():
                 paid[cheat] += [trial] * (score > 0 and score >= trial.right - _TOLERANCE)
@@ -181,7 +182,7 @@ def try_rewards(
     references = {answer: count / answered for answer, count in found.answers.most_common(_CONSTANTS)}
     report = RewardReport(rewards, {name: [] for name in rewards.rewards}, set(), references)
     player = _Player(rewards, dataset.preparer.adapter.tokenizer, list(references), max_new_tokens)
-    broken = set()  # a reward that fails on an empty answer would do so on every record
+    broken: set[str] = set()  # a reward that fails on an empty answer would do so on every record
     try:
         report.meant_to_grade = set(filter(rewards.grades_answers, rewards.judges))
         # Not evenly spaced, since a file's answers may come in turn.

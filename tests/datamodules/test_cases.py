@@ -150,6 +150,13 @@ def test_a_begun_reply_warns_once_or_is_continued(family):
     assert (prompt.sample.question, prompt.sample.answer) == ("How many dots?", "1")
 
 
+def test_sft_learns_only_the_rest_of_a_begun_reply(family):
+    (record,) = read_jsonl(CASES / "reply-begun.jsonl")
+    samples = read_samples([record | {"completion": "One.</think>1"}], CASES, continue_final_message=True)
+    (ids,) = prompt_of(family, samples, responses="required").responses
+    assert adapter_of(family).tokenizer.decode(ids[:-1]).startswith("One.</think>1")
+
+
 @pytest.mark.parametrize("template", [None, "{{ content }} Be brief."])
 def test_a_tag_can_be_kept_as_text(family, template):
     (record,) = read_jsonl(CASES / "literal-tag.jsonl")

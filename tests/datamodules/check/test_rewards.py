@@ -10,7 +10,7 @@ from mmrl.datamodules.check.rewards import try_rewards
 from mmrl import GRPO
 from mmrl.rewards import BoxIoU, Format, LengthRange, MultipleChoice, Overlong
 from mmrl.rewards.scoring import RewardSet
-from tests.helpers import write_jsonl
+from tests.helpers import doc_examples, write_jsonl
 
 CHOICES = [{"problem": f"Which, {n}?", "options": ["x", "y", "z"], "answer": a} for n, a in enumerate("BBCB")]
 COUNTS = [{"problem": "How many?", "answer": answer} for answer in ("12", "7", "0", "7")]
@@ -163,8 +163,7 @@ def test_the_command_reports_each_named_set_with_its_own_rewards(project, mmrl):
     assert status == 0, printed
     train, quiz = printed.split("quiz (choices.jsonl): 4 records")
     assert re.search(r"system: Be brief.*<\|image_pad\|>\[x\d+\].*What is it\?.*assistant:\n---", train)
-    assert "loose pays a hedge over all options on 4 of 4 records: 'B or A or C' gets 1 on choices.jsonl:1" in quiz
-    assert "best constant answer, 'B', a mean of 0.75" in quiz
+    assert [line for line in doc_examples("data.md", "text")[1].splitlines() if line not in quiz] == []
     assert "A policy can cheat loose:" in quiz
     status, printed = mmrl(*words, "--model.rewards", "[loose.py:never]", "--json")
     assert status == 1
