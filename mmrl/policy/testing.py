@@ -1,6 +1,6 @@
 """Checks a family's adapter against the model's own forward."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,7 +23,7 @@ _LENGTHS = (6, 1, 4)
 
 
 def check_adapter(
-    model_name: str, processor_kwargs: Mapping[str, Any] | None = None, tolerance: float = 1e-4
+    model_name: str, processor_kwargs: dict[str, Any] | None = None, tolerance: float = 1e-4
 ) -> dict[str, float]:
     """Raise an ``AssertionError`` unless the path that this model gets agrees with the plain path.
 

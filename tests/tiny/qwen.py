@@ -11,7 +11,7 @@ QWEN_TEMPLATE = template(*(f"<|vision_start|><|{media}_pad|><|vision_end|>" for 
 _ROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 2, 2]}
 _VISION = {"hidden_size": 32, "intermediate_size": 32, "out_hidden_size": 48}
 _DEEPSTACK = {**_VISION, "deepstack_visual_indexes": [0, 1], "num_position_embeddings": 16}
-_HYBRID = {
+HYBRID = {
     "layer_types": ["linear_attention", "linear_attention", "full_attention"],
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 8,
@@ -59,12 +59,13 @@ def qwen3_vl():
 
 
 def qwen3_vl_moe():
-    return _build(tf.Qwen3VLProcessor, tf.Qwen3VLMoeConfig, {"head_dim": 12, **EXPERTS}, _DEEPSTACK)
+    text = {"head_dim": 12, "rope_parameters": {**_ROPE, "mrope_interleaved": True}, **EXPERTS}
+    return _build(tf.Qwen3VLProcessor, tf.Qwen3VLMoeConfig, text, _DEEPSTACK)
 
 
 def _hybrid(config_class, text, tied):
     vision = {**_VISION, "num_position_embeddings": 16}
-    return _build(tf.Qwen3VLProcessor, config_class, _HYBRID | text, vision, tied, QWEN_TEMPLATE + THINKING_SWITCH)
+    return _build(tf.Qwen3VLProcessor, config_class, HYBRID | text, vision, tied, QWEN_TEMPLATE + THINKING_SWITCH)
 
 
 def qwen3_5():

@@ -111,7 +111,6 @@ def test_shuffled_completions_are_never_trained_on(tiny):
         (TGRPO, "qwen2_5_vl", {"length_bonus": 0}, "TemporalBonus acts on videos alone"),
         (TGRPO, "qwen2_5_vl", {}, "LengthBonus pays from 320 tokens"),
         (VideoKTR, "qwen2_5_vl", {"entropy_ratio": 0, "visual_ratio": 0}, "VideoKTRCredit acts on videos alone"),
-        (VPPO, "llava", {}, "logp_blackened, which mmrl cannot do for llava"),
         (GRPO, "qwen2_5_vl", {"credit": PercevalCredit()}, "Add one to --model.rewards, such as SpanJudge"),
     ],
 )

@@ -14,7 +14,7 @@ from mmrl.utils.errors import RecordError
 from tests.helpers import SMALL_TILES, SMOLVLM2, clip, make_policy, prepare, random_answers, sample, video_samples
 from tests.mmrl.policy.equality import assert_paths_agree
 from tests.mmrl.policy.oracle import Oracle
-from tests.tiny import FAMILIES
+from tests.tiny import VIDEO_FAMILIES
 
 LENGTHS = [[5, 1, 9], [3, 7], [2, 4], [6]]
 TILE = {"size": {"longest_edge": 32}}
@@ -35,17 +35,17 @@ def test_log_probs_and_gradients_equal_the_plain_paths_on_a_mixed_batch(family, 
 
 
 @current
-@pytest.mark.parametrize("kind", [*FAMILIES, "qwen2_vl"])
+@pytest.mark.parametrize("kind", VIDEO_FAMILIES)
 def test_ids_positions_and_log_probs_are_the_models_own(tiny, kind):
     smol = kind == "smolvlm"
     options = TILE if smol else {}  # frames of a tile's size, since its processor would resize them twice
-    size = (32, 32) if smol else (150, 90)
+    size = {"smolvlm": (32, 32), "internvl": (32, 32), "llava_onevision": (26, 26)}.get(kind, (150, 90))
     samples = [
         sample("Slow.", videos=[clip(0, 6, *size, interval=1.3)]),
         sample("Fast.", videos=[clip(1, 4, *size, interval=0.2)]),
     ]
-    if not smol:  # whose processor takes videos or images, and not both
-        samples.append(replace(video_samples()[2], videos=[clip(2, 2)]))
+    if kind not in ("smolvlm", "glm4v"):  # which take videos or images, and not both
+        samples.append(replace(video_samples()[2], videos=[clip(2, 2, *size)]))
     policy, oracle = make_policy(tiny(kind), options), Oracle(tiny(kind), **options)
     prompts = prepare(policy, samples)
     for prompt in prompts:
