@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from typing import Any
 
@@ -20,6 +20,7 @@ from mmrl.policy.vocabulary import control_tokens
 from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Rollouts, Sampling
 from mmrl.samplers.base import Sampler, SamplerRun
+from mmrl.samplers.routes import check_replay, store_reported
 from mmrl.samplers.vllm.media import Item, media_items
 from mmrl.samplers.vllm.models import as_vllm_reads, obstacle
 from mmrl.scaling.ranks import Ranks
@@ -47,10 +48,11 @@ class Request:
 
 @dataclass
 class Reply:
-    """The ids that vLLM read, and for each completion its ids and their log-probs."""
+    """The ids that vLLM read, and for each completion its ids and their log-probs, and any routed experts."""
 
     prompt_ids: list[int]
     completions: list[tuple[list[int], list[float]]]
+    routed_experts: list[Any] = field(default_factory=list)
 
 
 class VLLMBase(Sampler):
@@ -58,11 +60,12 @@ class VLLMBase(Sampler):
 
     _engine: dict[str, Any] | None = None  # what the worker says of itself, while it is serving
 
-    def __init__(self, top_k: int, top_p: float) -> None:
+    def __init__(self, top_k: int, top_p: float, replay_routing: bool = False) -> None:
         require(top_k >= 0, f"top_k must be 0 (off) or more, got {top_k}.")
         require(0 < top_p <= 1, f"top_p must be above 0 and at most 1 (off), got {top_p}.")
         self.top_k = top_k
         self.top_p = top_p
+        self.replay_routing = replay_routing
 
     @abstractmethod
     def _generate(self, requests: Iterator[Request]) -> list[Reply]:
@@ -86,6 +89,8 @@ class VLLMBase(Sampler):
             f"This model has {banned} ids that must never be sampled, and a vLLM request can ban {_MOST_BIASED_IDS}. "
             f"Resize its embeddings to its tokenizer, {_USE_NATIVE}.",
         )
+        if self.replay_routing:
+            check_replay(config)
         require(is_installed(), f"vLLM is not installed. Run {INSTALL}, {_USE_NATIVE}.")
 
     def _check_truncation(self, engine: dict[str, Any]) -> None:
@@ -121,6 +126,8 @@ class VLLMBase(Sampler):
         )
         for prompt, reply in zip(prompts, replies, strict=True):
             _check_reply(prompt, reply, settings)
+            if self.replay_routing:
+                store_reported(policy.model, prompt, [ids for ids, _ in reply.completions], reply.routed_experts)
         copies = sampling.group_size // settings["n"]
         return _rollouts(policy, prompts, sampling, [each for reply in replies for each in reply.completions * copies])
 

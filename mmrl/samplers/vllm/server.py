@@ -1,10 +1,12 @@
 """vLLM as a separate ``vllm serve`` process."""
 
 import json
+from base64 import b64decode
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from http.client import HTTPException
+from io import BytesIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -15,6 +17,7 @@ from urllib.request import urlopen
 from uuid import uuid4
 from weakref import WeakKeyDictionary
 
+import numpy as np
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
@@ -45,12 +48,20 @@ class VLLMServerSampler(VLLMBase):
         timeout: The seconds to wait for one prompt's completions, or for the weights to load.
         top_k: Sample from this many of the likeliest tokens. 0 is off.
         top_p: Sample from the fewest likeliest tokens that hold this much probability. 1 is off.
+        replay_routing: For a mixture of experts, train each token through the experts that it was sampled with. Start
+            the server with --enable-return-routed-experts.
     """
 
     def __init__(
-        self, url: str, weights_dir: str | None = None, timeout: float = 1800.0, top_k: int = 0, top_p: float = 1.0
+        self,
+        url: str,
+        weights_dir: str | None = None,
+        timeout: float = 1800.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        replay_routing: bool = False,
     ) -> None:
-        super().__init__(top_k, top_p)
+        super().__init__(top_k, top_p, replay_routing)
         try:
             parts = urlsplit(url)
             usable = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
@@ -199,8 +210,10 @@ def _body(request: Request) -> dict[str, Any]:
 
 
 def _reply(reply: dict[str, Any]) -> Reply:
+    choices = sorted(reply["choices"], key=lambda choice: choice["index"])
     completions = [
         (choice["token_ids"] or [], [each["logprob"] for each in (choice["logprobs"] or {}).get("content") or []])
-        for choice in sorted(reply["choices"], key=lambda choice: choice["index"])
+        for choice in choices
     ]
-    return Reply(reply["prompt_token_ids"], completions)
+    routed = [np.load(BytesIO(b64decode(text))) if (text := each.get("routed_experts")) else None for each in choices]
+    return Reply(reply["prompt_token_ids"], completions, routed)

@@ -64,6 +64,7 @@ class VLLMSampler(VLLMBase):
         top_k: Sample from this many of the likeliest tokens. 0 is off.
         top_p: Sample from the fewest likeliest tokens that hold this much probability. 1 is off.
         max_answers: The most completions that are decoded at once, for each rank. Default: vLLM's own limit.
+        replay_routing: For a mixture of experts, train each token through the experts that it was sampled with.
     """
 
     def __init__(
@@ -74,8 +75,9 @@ class VLLMSampler(VLLMBase):
         top_k: int = 0,
         top_p: float = 1.0,
         max_answers: int | None = None,
+        replay_routing: bool = False,
     ) -> None:
-        super().__init__(top_k, top_p)
+        super().__init__(top_k, top_p, replay_routing)
         require(
             0 < gpu_memory_utilization < 1,
             f"gpu_memory_utilization must be above 0 and below 1, got {gpu_memory_utilization}. Try 0.4.",
@@ -84,6 +86,8 @@ class VLLMSampler(VLLMBase):
         self._options = {"gpu_memory_utilization": gpu_memory_utilization, "tensor_parallel_size": tensor_parallel_size}
         if max_answers:
             self._options["max_num_seqs"] = max_answers * tensor_parallel_size
+        if replay_routing:
+            self._options |= {"enable_return_routed_experts": True, "enable_prefix_caching": True}  # the first needs it
         for name in engine_kwargs or {}:
             advice = " To spread an engine over GPUs, set --model.sampler.tensor_parallel_size."
             require(
@@ -109,7 +113,9 @@ class VLLMSampler(VLLMBase):
     @cached_property
     def _native(self) -> NativeSampler | None:
         """The fallback where vLLM is not installed."""
-        return None if is_installed() else NativeSampler(self.top_k, self.top_p, self.max_answers)
+        if is_installed():
+            return None
+        return NativeSampler(self.top_k, self.top_p, self.max_answers, replay_routing=self.replay_routing)
 
     def check(self, module: SamplerRun) -> None:
         lacking = [rank for rank, lacks in enumerate(module.ranks.gather(self._native is not None)) if lacks]
@@ -326,11 +332,12 @@ def _engine_input(request: Request) -> Any:
 
 
 def _reply(output: Any) -> Reply:
+    outputs = sorted(output.outputs, key=lambda each: each.index)
     completions = [
         (list(each.token_ids), [top[token].logprob for token, top in zip(each.token_ids, each.logprobs, strict=True)])
-        for each in sorted(output.outputs, key=lambda each: each.index)
+        for each in outputs
     ]
-    return Reply(list(output.prompt_token_ids), completions)
+    return Reply(list(output.prompt_token_ids), completions, [each.routed_experts for each in outputs])
 
 
 @contextmanager

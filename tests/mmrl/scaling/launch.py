@@ -23,7 +23,10 @@ FORKS = not torch.cuda.is_available()
 PROCESSES = multiprocessing.get_context("forkserver" if FORKS else "spawn")
 multiprocessing.set_forkserver_preload(
     ["mmrl.cli.trainer", "mmrl.modules", "mmrl.callbacks", "peft", "pytest", "torch.distributed.run"]
-    + [f"transformers.models.{kind}.modeling_{kind}" for kind in ("qwen2_5_vl", "qwen3_vl")]
+    + [
+        f"transformers.models.{kind}.modeling_{kind}"
+        for kind in ("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5_moe")
+    ]
 )
 
 

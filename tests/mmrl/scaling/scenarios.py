@@ -5,7 +5,8 @@ torchrun ... -m tests.mmrl.scaling.scenarios MODELS OUT NAME...
 
 import os
 import sys
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -13,12 +14,15 @@ import torch
 from lightning.pytorch import Callback
 from mmrl.callbacks import STARE
 from mmrl.datamodules import VideoDataModule
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.optim import AdamW
 
-from mmrl import DAPO, FSDP, GRPO, PAPO, PEPO, PGPO, TGRPO, VPPO, LoRA, MMRLError, Speedups, VideoKTR
+from mmrl import DAPO, FSDP, GRPO, PAPO, PEPO, PGPO, SFT, TGRPO, VPPO, LoRA, MMRLError, Speedups, VideoKTR
 from mmrl.credit import AnchorCredit, DelTACredit, FlowTracerCredit, PGPOCredit, THRCredit, TokenCredit, VERLCredit
-from mmrl.objectives import GSPO, TROLL, SENTLoss
+from mmrl.objectives import GSPO, TROLL, RouterLoss, SENTLoss
+from mmrl.policy.routers import find_routers, reading
+from mmrl.records.sample import Response
 from mmrl.samplers import NativeSampler
 from mmrl.scaling.sharding import local
 from mmrl.signals import Signal
@@ -97,6 +101,31 @@ class GatheredLayers(Callback):
             layer.mlp.register_forward_hook(count)
 
 
+class ChosenExperts(Callback):
+    """For each update, the pairs of router and expert that got a token on this rank."""
+
+    def on_train_start(self, trainer, module):
+        def note(number, _, chosen):
+            if torch.is_grad_enabled():
+                self.chosen.setdefault(trainer.global_step, []).extend((number, e) for e in chosen.unique().tolist())
+
+        self.chosen, self.hooks = {}, ExitStack()
+        self.hooks.enter_context(reading(find_routers(module.policy.model), note))
+
+    def on_train_end(self, trainer, module):
+        self.hooks.close()
+
+
+class UnusedModule(Callback):
+    """Leaves a module out of some passes, as happens to an expert that is a module of its own."""
+
+    def on_train_start(self, trainer, module):
+        def skip(_, __, output):
+            return output.detach() if output.shape[1] > 45 else output
+
+        module.policy.model.get_decoder().layers[1].self_attn.q_proj.register_forward_hook(skip)
+
+
 def records(broken=()):
     """In each batch of four, the first half is text alone. So the first rank has no media, and the last has."""
     found = []
@@ -105,7 +134,7 @@ def records(broken=()):
         found += [sample(f"Clip {batch}?", videos=[clip(batch, 3 + batch)]), sample(f"{batch}?", [picture(batch)])]
     for index in broken:
         found[index] = sample(f"Broken {index}.", [b"no image"])
-    return found
+    return [replace(each, responses=[Response("Yes, " * (n % 3) + f"{n}.")]) for n, each in enumerate(found)]
 
 
 def rising_stare():
@@ -138,6 +167,20 @@ VARIANTS = {
         "options": {"length_bonus": 0, "sampler": NativeSampler(gather_weights=False)},
     },
     "plain path": {"kind": "qwen2_vl", "options": {"kl_coef": 0.1, "share_prefix": False}},
+    # Rows of unequal width make more micro-batches on one rank than on the other.
+    "padded path": {
+        "cls": VideoKTR,
+        "kind": "qwen3_5_moe",
+        "broken": (0, 1),
+        "data": {"on_bad_record": "skip"},
+        "options": {
+            "freeze_vision": False,
+            "micro_batch_tokens": 250,
+            "group_size": 2,
+            "loss_terms": [RouterLoss(0.1)],
+            "sampler": NativeSampler(gather_weights=False),
+        },
+    },
     # DelTA pools over ranks, of which the first starts with no record.
     "hidden states and attention": {
         "broken": (0, 1),
@@ -165,6 +208,29 @@ VARIANTS = {
         **on_a_shared_engine(length_bonus=0, lora=LoRA(3), freeze_vision=False),
     },
     "one rank skips all": {"broken": (0, 1, 6), "data": {"on_bad_record": "skip"}},
+    # One micro-batch for each rank, so the router loss takes the load from the pass with gradient.
+    "experts": {
+        "kind": "many_experts",
+        "callbacks": lambda: [ChosenExperts()],
+        "options": {"loss_terms": [RouterLoss(0.1)], "micro_batch_tokens": 4096, "kl_coef": 0.1},
+    },
+    # The first rank starts with no record, so it replays the routing of the second.
+    "experts, replayed, with lora": {
+        "kind": "many_experts",
+        "broken": (0, 1),
+        "data": {"on_bad_record": "skip"},
+        "options": {
+            "loss_terms": [RouterLoss(0.1)],
+            "sampler": NativeSampler(replay_routing=True),
+            "lora": LoRA(3, targets=["q_proj", "experts"]),
+            "gradient_checkpointing": True,
+            "micro_batch_tokens": 90,
+            "minibatches": 2,  # by the second, the routers would choose otherwise
+        },
+    },
+    "unused module": {"callbacks": lambda: [UnusedModule()], "options": {"share_prefix": False, "group_size": 2}},
+    # The first rank starts with no record, and the last batch of validation leaves the second without one.
+    "sft": {"cls": SFT, "broken": (0, 1), "data": {"on_bad_record": "skip"}, "options": {"micro_batch_tokens": 90}},
     "stare": {"cls": VideoKTR, "callbacks": rising_stare},
     "combined": {
         "cls": PEPO,
@@ -188,6 +254,8 @@ OTHERS = {
     "unbroken": {"cls": PEPO, "kind": "qwen3_vl"},
     "resumes": {"cls": PEPO, "kind": "qwen3_vl", "resume": "given.ckpt"},
 }
+if not hasattr(FSDPModule, "set_reduce_scatter_unused_params"):  # older torch
+    del VARIANTS["unused module"]
 SCENARIOS = METHODS | VARIANTS | OTHERS
 
 
@@ -216,9 +284,8 @@ def run(name, model_of, folder, accelerator="cpu"):
     scenario = {"cls": GRPO, "kind": "qwen2_5_vl", "options": {}, **SCENARIOS[name]}
     count, devices = (int(os.environ.get(key, "1")) for key in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"))
     speedups = Speedups(compile=name == "bf16-mixed")  # on a GPU, each scenario would be compiled afresh
-    module = make_module(
-        scenario["cls"], model_of(scenario["kind"]), speedups=speedups, **STEADY, **scenario["options"]
-    )
+    cls = (lambda model, group_size, **options: SFT(model, **options)) if scenario["cls"] is SFT else scenario["cls"]
+    module = make_module(cls, model_of(scenario["kind"]), speedups=speedups, **STEADY, **scenario["options"])
     load = module.configure_model
 
     def load_with_many_eos_tokens():  # so that completions differ in length
@@ -257,6 +324,7 @@ def run(name, model_of, folder, accelerator="cpu"):
         "weights": {key: value.cpu().clone() for key, value in module.policy.named_weights()},
         "metrics": [*recorder.metrics, {key: float(value) for key, value in trainer.callback_metrics.items()}],
         "gathered": [each.most for each in trainer.callbacks if isinstance(each, GatheredLayers)],
+        "chosen": [each.chosen for each in trainer.callbacks if isinstance(each, ChosenExperts)],
         "trained": [name for name in recorder.trained if name],  # a filler has no id
         "lengths": [each.lengths.tolist() for each in recorder.rollouts if each],
         "timeouts": timeouts(module) if trainer.strategy is fsdp and accelerator == "cpu" else [],

@@ -5,7 +5,8 @@ from functools import cache
 
 import pytest
 import torch
-from transformers import AutoModelForImageTextToText
+from safetensors.torch import save_file
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from tests.helpers import make_policy
 from tests.mmrl.scaling.launch import run_scenarios
@@ -16,9 +17,21 @@ from tests.tiny import FAMILIES
 @pytest.fixture(scope="module")
 def models(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
-    for kind in [*FAMILIES, "qwen2_vl"]:
+    for kind in [*FAMILIES, "qwen2_vl", "qwen3_5_moe"]:
         (folder / kind).symlink_to(tiny(kind))
+    save_many_experts(tiny("qwen3_vl_moe"), folder / "many_experts")
     return folder
+
+
+def save_many_experts(source, folder):
+    """So many that some get no token, and an odd number. They are transposed, as in Qwen3-VL-MoE's published files."""
+    config = AutoConfig.from_pretrained(shutil.copytree(source, folder))
+    config.text_config.num_experts = 33
+    config.save_pretrained(folder)
+    torch.manual_seed(0)
+    weights = AutoModelForImageTextToText.from_config(config).state_dict()
+    stored = {name: each.mT.contiguous() if ".experts." in name else each for name, each in weights.items()}
+    save_file(stored, folder / "model.safetensors", {"format": "pt"})
 
 
 @pytest.fixture(scope="module")
@@ -27,8 +40,8 @@ def folders(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def one(tiny, folders):
-    return cache(lambda name: run(name, tiny, folders[1]))
+def one(models, folders):
+    return cache(lambda name: run(name, lambda kind: str(models / kind), folders[1]))
 
 
 @pytest.fixture(scope="module")
@@ -59,9 +72,9 @@ def assert_same_run(results, expected, steps=slice(None)):
 
 
 @pytest.mark.parametrize("name", [*METHODS, *VARIANTS])
-def test_two_ranks_give_the_weights_and_metrics_of_one(name, one, two, tiny):
+def test_two_ranks_give_the_weights_and_metrics_of_one(name, one, two, models):
     assert_same_run(two[name], one(name))
-    start = dict(make_policy(tiny(SCENARIOS[name].get("kind", "qwen2_5_vl"))).named_weights())
+    start = dict(make_policy(str(models / SCENARIOS[name].get("kind", "qwen2_5_vl"))).named_weights())
     assert max((start[key] - value).abs().max() for key, value in one(name)["weights"].items()) > 1e-3
     assert len(set(one(name)["lengths"][0])) > 1
     assert "val/pass@1" in one(name)["metrics"][-1]
@@ -78,6 +91,19 @@ def test_a_rank_whose_groups_tie_takes_over_completions_with_their_pixels(one, t
         assert sorted(name for own in trained for name in own) == sorted(one("trained encoder")["trained"])
         assert trained[0]
         assert all(name.endswith("?") for name in trained[0])  # it drew completions to text alone
+
+
+def test_some_experts_get_no_token_on_one_rank_and_each_holds_half_of_them(one, two):
+    (first,), (second,) = (found["chosen"] for found in two["experts"])
+    assert any(set(first[step]) ^ set(second[step]) for step in first)
+    assert {"train/router_loss", "train/experts/max_load", "train/experts/idle"} <= set(one("experts")["metrics"][0])
+    halves = {key: size / 2 for key, size in one("experts")["bytes"].items()}
+    assert [found["bytes"] for found in two["experts"]] == [pytest.approx(halves, rel=0.04)] * 2
+
+
+def test_sft_validates_its_loss_on_two_ranks(one, two):
+    losses = [found["metrics"][-1]["val/loss"] for found in two["sft"]]
+    assert losses == pytest.approx([one("sft")["metrics"][-1]["val/loss"]] * 2, abs=1e-5)
 
 
 def test_each_rank_holds_its_share_of_the_weights_and_the_optimiser(one, two, two_nodes):

@@ -8,6 +8,7 @@ from importlib.machinery import ModuleSpec
 from types import SimpleNamespace
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -67,6 +68,9 @@ class Engine:
         name, (ids, media, settings) = self.waiting.popitem()  # so they finish out of order
         stream = random.Random(repr((ids, media, settings["seed"])))
         completions = [_completion(index, stream, settings) for index in range(settings["n"])]
+        for each in completions:  # in all three layers, every token goes to the first two experts
+            routes = np.tile(np.uint8([0, 1]), (len(ids) + len(each.token_ids) - 1, 3, 1))
+            each.routed_experts = routes if self.options.get("enable_return_routed_experts") else None
         return [SimpleNamespace(request_id=name, finished=True, prompt_token_ids=ids, outputs=completions)]
 
 
