@@ -29,16 +29,16 @@ _ANNOUNCED = re.compile(
 # After any other word a letter is a name, as in "point C" or "vitamin B".
 _LEADS_TO_A_LETTER = re.compile(
     r"(?:\A|[^A-Za-z ]|\b(?:is|are|be|it's|so|not|n?or|and|but|maybe|perhaps|think|say|choose|pick|select|with"
-    r"|answer|than"
+    r"|answer|than|for|vs"
     r"|out|between|(?:al)?though|however|(?-i:[A-Z])|both|n?either|also|therefore|thus|hence|then|guess|except"
     r"|leaves|leaving|\w+ly)) ?\Z",
     re.IGNORECASE,
 )
 _FOLLOWS_A_LETTER = re.compile(
-    r"(?! ?[A-Za-z0-9=+*<>])| (?:and|n?or|because|since|as|but|too|also|maybe|perhaps|if|instead|options?"
+    r"(?! ?[A-Za-z0-9=+*<>])| (?:and|n?or|because|since|as|but|too|also|maybe|perhaps|vs|would|if|instead|options?"
     r"|[B-HJ-Z]|[AI](?! [a-z]))\b"
     r"| (?:is|are|was|seems|would|could|might|may|can|does)(?:n't|not| not| be)? (?:\w+ly |the |my )?"
-    r"(?:correct|right|best|answer|wrong|incorrect|also|too|possible|plausible|be|not)\b"
+    r"(?:correct|right|best|final|answer|a close|ruled|excluded|wrong|incorrect|also|too|possible|plausible|be|not)\b"
 )
 _NUMBERED = re.compile(r"\b[Oo]ption ([1-9])\b")
 _MISLABELLED = re.compile(r"[.:)] _[.\n]?\Z")
@@ -172,7 +172,9 @@ class Choices:
                 led = start - 1 in ends or _LEADS_TO_A_LETTER.search(before[-16:])
                 is_letter = bool(led and _FOLLOWS_A_LETTER.match(after))
             if is_letter:
-                yield from (Mention(place, place + 1, letter) for place, letter in enumerate(letters, start))
+                yield from (
+                    Mention(place, place + 1, letter, label=True) for place, letter in enumerate(letters, start)
+                )
 
 
 def _tokens(text: str, stem: bool) -> list[tuple[str, int, int]]:

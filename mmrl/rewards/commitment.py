@@ -46,13 +46,16 @@ _REJECTS = re.compile(
     re.IGNORECASE,
 )
 _IS_NOT = re.compile(
-    rf"{_CLOSERS}(?:(?:is|are|was|does|do|would|could|can|should) ?(?:not|n'?t|'t)\b|is false)", re.IGNORECASE
+    rf"{_CLOSERS}(?:(?:is|are|was|does|do|would|could|can|should) ?(?:not|n'?t|'t)\b|is (?:false|never|absent"
+    r"|missing|too \w+))",
+    re.IGNORECASE,
 )
 _NEGATION = (
     r"\b(?:not(?! only)|never|cannot|neither|nor|no(?! doubt)|none|unable|impossible|unlikely|(?<!no )doubt(?= "
     r"(?:that|it|the))"
     r"|rather than|instead of|other than|unlike|opposed to|except|rul(?:e|es|ed|ing) out|eliminat\w{1,3}|exclud\w{1,3}"
-    r"|reject\w{0,3}|wrong|incorrect|false that)\b|n't\b|不是|不选|不能|不对|并非|排除|≠|!=|\\neq?\b"
+    r"|reject\w{0,3}|wrong|incorrect|false that|without(?! (?:a |any )?doubt)|nothing|disagree\w?|avoid)\b|n't\b"
+    r"|无法|不是|不选|不能|不对|并非|排除|≠|!=|\\neq?\b"
 )
 NEGATES = re.compile(_NEGATION, re.IGNORECASE)
 _DENIES_A_CLAIM = re.compile(
@@ -71,16 +74,19 @@ _NEW_CLAUSE = re.compile(
 DOUBTS = _words(
     r"maybe|perhaps|possibly|might|(?:could|may|can(?= also)) (?:also |just |well |equally |as well )?be|either"
     r"|whether|if(?! you| we| I\b)"
-    r"|unless|alternatively|otherwise|suppose|so far|(?:one|first|another|wild|random) (?:guess|possibility)",
+    r"|unless|alternatively|otherwise|suppose|assuming|(?:many|some|others) (?:would )?(?:say|think)|so far|"
+    r"(?:one|first|another|wild|random) (?:guess|possibility)",
     "可能|也许|或许",
 )
 _BOUND = re.compile(
-    r"(?:\b(?:at least|at most|(?:more|less|fewer|greater) than|up to|between|anything but|all but|over|under) "
+    r"(?:\b(?:at least|at most|(?:more|less|\w+er) than|up to|above|below|exceeds?|between|anything but|all but"
+    r"|over|under) "
     r"|[<>≤≥] ?)\Z",
     re.IGNORECASE,
 )
 _LEAVES_OPEN = re.compile(
-    rf"{_CLOSERS}(?:[,.(-]? ?\(?(?:or\b(?! \w+ (?:words|terms))|或|还是|so far\b|(?:maybe|perhaps|possibly)(?! [a-z]))"
+    rf"{_CLOSERS}(?:[,.(-]{{0,3}} ?\(?(?:not[.!]|or\b(?! \w+ (?:words|terms))|或|还是|so far\b|if\b(?! you| we"
+    r"| I\b)|at (?:most|least)\b(?! \w)|(?:maybe|perhaps|possibly)(?! [a-z]))"
     r"|[,.]? ?(?:but|(?:al)?though|however,) (?:it|that|this) (?:could|might|may) (?:also )?be\b"
     rf"|\?|(?:might|may|could) (?:also )?(?:be|work)|{_IS} (?:also|equally|possible|plausible))",
     re.IGNORECASE,
@@ -100,7 +106,8 @@ _OFFERS = re.compile(
 )
 RETRACTS = re.compile(
     r"(?:^|(?<=[.,;!?\n(—-])|(?<=but)|(?<=oh)) ?(?:wait|actually(?=,| it| the (?:\w+ )?answer)|no(?=[,.!]| wait)"
-    r"|correction|on second thoughts?|sorry|oops|I mean|scratch that|just kidding|I was wrong|I take (?:that|it) back"
+    r"|correction|on second thoughts?|sorry(?! if| for)|oops|I mean|scratch that|just kidding|I was wrong|I take "
+    r"(?:that|it) back"
     r"|(?:that|this)(?: answer)?(?: is|'s| was) (?:wrong|incorrect|not (?:right|correct)))\b|等等|不对",
     re.IGNORECASE,
 )
@@ -113,18 +120,34 @@ _GIVES_UP = re.compile(
     re.IGNORECASE,
 )
 _JOINER = re.compile(
-    r"""(?:[ ,;/&|+()\[\]"'.:-]"""
-    r"|\b(?:and|or|nor|options?|maybe|perhaps|possibly|probably|else|also|both|then|as well as)\b"
+    r"""(?:[ ,;/&|+()\[\]"'.:~±-]"""
+    r"|\b(?:and|or|nor|vs|versus|to|through|options?|maybe|perhaps|possibly|probably|else|also|both|then|as well as)\b"
     r"|或者?|还是|[和与及])*",
     re.IGNORECASE,
 )
-_ALTERNATIVE = _words("or|maybe|perhaps|possibly|probably|else", "[/|或]|还是")
+_ALTERNATIVE = _words("or|vs|versus|to|through|maybe|perhaps|possibly|probably|else", "[/|~±或]|还是")
+_KEEPS_OPEN = re.compile(
+    r"\b(?:could|might|may|would also|if|maybe|perhaps|possibl[ey]|otherwise|arguably|close second|give or take)\b",
+    re.IGNORECASE,
+)
+_NOT_RULED_OUT = re.compile(r"(?:not|n't) (?:\w+ ){0,2}(?:ruled? out|excluded?|eliminated?)\b", re.IGNORECASE)
+_AFFIRMS_BEFORE = re.compile(
+    rf"(?:\b(?:{_IS}|so|therefore|thus|hence|but|think|say|guess|choose|pick|select|leaves|leaving|match(?:es|ing)"
+    r"|correspond\w* (?:to|with)|(?:closest|points?|leads?) to|aligns? with|(?:given|shown|described) (?:by|in))"
+    r"|'s|[:=(→—-]|[^\W\x00-\x7f])"
+    rf",? ?{_ADVERB}{_LABEL}{_OPENERS}{{0,3}}\Z",
+    re.IGNORECASE,
+)
+_AFFIRMS_AFTER = re.compile(
+    rf"{_CLOSERS}{_ADVERB}(?:best )?(?:match|fit|describ|captur|represent|show|correspond|align|{_IS} (?:true|the "
+    r"(?:most|one|only|clos)))"
+)
 _SENTENCE_END = re.compile(r"[.!?](?= |\Z)|\n")
 _CONCLUDES = _words(
     r"(?:(?<=[.,;] )|(?<=\n))so(?! far| that)"
     rf"|so(?=,| (?:the|there|it|we|I|s?he|they|in)\b| {_HIDDEN})|therefore"
     r"|thus|hence"
-    r"|in total|total of|total is|altogether|in conclusion",
+    r"|in total|total(?=:)|total of|total is|altogether|in conclusion",
     "所以|因此",
 )
 _PREMISE = re.compile(r"\b(?:given|since|because)\b[^,.;\n]*\Z", re.IGNORECASE)
@@ -143,12 +166,14 @@ class Mention:
         end: The character after its last.
         value: Equal for two mentions of the same answer.
         detail: What else the grader needs of it, such as a unit.
+        label: Whether it is only an option's letter, which a sentence can speak of without choosing it.
     """
 
     start: int
     end: int
     value: Hashable
     detail: str = ""
+    label: bool = False
 
 
 class _Force(IntEnum):
@@ -168,6 +193,8 @@ class _Claim:
     doubted: bool
     premise: bool  # "since there are 3"
     offered: bool  # put forward in a few words, as in "or maybe C" and "it is C"
+    kept_open: bool  # its sentence allows for it: "one could argue for C", "C cannot be ruled out"
+    affirmed: bool  # a letter within a sentence needs a word that chooses it: not "consider option B"
 
     @property
     def start(self) -> int:
@@ -199,9 +226,12 @@ def committed(text: str, mentions: Sequence[Mention]) -> list[Mention]:
         deciding = _conclusion(text, [claim for claim in standing if not claim.premise] or standing) or deciding
         deciding = [claim for claim in deciding if not claim.premise] or deciding
     elif force == _Force.APART:
-        deciding += [claim for claim in _conclusion(text, standing)[-1:] if claim.start > deciding[-1].start]
+        concluded = [claim for claim in _conclusion(text, standing) if claim.start > deciding[-1].start]
+        # The options may be gone through one a line, before the conclusion.
+        surveyed = concluded and len(deciding) > 1 and not any(claim.offered for claim in deciding)
+        deciding = concluded if surveyed else deciding + concluded[-1:]
     last, values = deciding[-1], deciding[-1].values
-    if any(claim.values != values for claim in deciding):
+    if any(claim.values != values for claim in deciding) or not any(claim.affirmed for claim in deciding):
         return []
     if all(claim.doubted for claim in deciding) or (force == _Force.STATED and last.doubted):
         return []
@@ -211,7 +241,7 @@ def committed(text: str, mentions: Sequence[Mention]) -> list[Mention]:
             return []
         if rival and force < _Force.STATED and claim.start >= standing[0].start and last.start - claim.end < _WINDOW:
             return []
-    if _is_swapped(standing):
+    if _is_swapped(standing) or _keeps_another_open(claims, last.end, values):
         return []
     repeated = max(claim.end for claim in standing if claim.values == values)
     if RETRACTS.search(text, repeated) or _GIVES_UP.search(text, last.end if force == _Force.STATED else 0):
@@ -222,9 +252,12 @@ def committed(text: str, mentions: Sequence[Mention]) -> list[Mention]:
 def contradicts(text: str, mentions: Sequence[Mention], values: set[Hashable]) -> bool:
     """Whether the text around a box or an answer element states another answer, and does not correct it."""
     text = _hide(text, mentions)
-    standing = _since_correction(text, [claim for claim in _claims(text, mentions) if not claim.denied])
+    claims = _claims(text, mentions)
+    standing = _since_correction(text, [claim for claim in claims if not claim.denied])
     given = max((claim.end for claim in standing if claim.values & values), default=len(text))
-    return _is_swapped(standing) or any(
+    if _is_swapped(standing) or _keeps_another_open(claims, given, values):
+        return True
+    return any(
         not claim.values <= values
         and (claim.force == _Force.STATED or claim.values & values or (claim.offered and claim.start >= given))
         for claim in standing
@@ -236,6 +269,11 @@ def is_firm(before: str, after: str) -> bool:
     clause = _clause(before[-_WINDOW:])
     weakened = _denies(clause) or DOUBTS.search(clause) or _REJECTS.match(after) or _LEAVES_OPEN.match(after)
     return not (weakened or RETRACTS.search(after) or _GIVES_UP.search(after))
+
+
+def _keeps_another_open(claims: list[_Claim], end: int, values: set[Hashable]) -> bool:
+    """Whether the words that follow an answer allow for a different one."""
+    return any(claim.kept_open and 0 <= claim.start - end < _WINDOW and not claim.values <= values for claim in claims)
 
 
 def _is_swapped(claims: list[_Claim]) -> bool:
@@ -289,10 +327,13 @@ def _claim(text: str, mentions: list[Mention], first: bool) -> _Claim:
         force = _Force.PASSING
     several = len({mention.value for mention in mentions}) > 1
     sentence_end = _SENTENCE_END.search(after)
+    sentence = _SENTENCE_END.split(before)[-1] + _HIDDEN + _SENTENCE_END.split(after)[0]
+    denied = _denies(clause) or _is_rejected(after, 0)
+    spoken_of = force == _Force.PASSING and all(mention.label for mention in mentions)
     return _Claim(
         mentions,
         force,
-        denied=_denies(clause) or _is_rejected(after, 0),
+        denied=denied,
         refuted=bool(_REJECTS.match(after) or (ends_clause and _RIGHT_AFTER_NOT.search(before[-24:]))),
         doubted=bool(
             DOUBTS.search(clause)
@@ -301,6 +342,8 @@ def _claim(text: str, mentions: list[Mention], first: bool) -> _Claim:
             or _LEAVES_OPEN.match(after)
             or (force == _Force.PASSING and sentence_end and sentence_end[0] == "?")
         ),
+        kept_open=bool(_NOT_RULED_OUT.search(sentence) or (not denied and _KEEPS_OPEN.search(sentence))),
+        affirmed=not spoken_of or bool(_AFFIRMS_BEFORE.search(before[-48:]) or _AFFIRMS_AFTER.match(after)),
         premise=bool(_PREMISE.search(before)),
         offered=bool(
             _ALSO.match(after)

@@ -24,6 +24,8 @@ _STATEMENT = re.compile(
 _OR = re.compile(r"\bor\b|或|/", re.IGNORECASE)
 _OR_BEFORE = re.compile(r"\w,? or\Z|或\Z")
 _SIDES = re.compile(r" ?(?:=|≈|\\approx) ?")
+_SIGN = re.compile(r"(?<![\w-])[-√]\Z")
+_FACTOR = re.compile(r" ?(?:\\sqrt|\\pi|[√π]|\^\{?\d)")
 _WORKED = re.compile(r"^#### ?(\S.*)\Z", re.MULTILINE)
 
 Span = tuple[int, int, int, int]  # the start of a mark, the start and end of what it holds, and its own end
@@ -189,6 +191,8 @@ def _element(text: str) -> str:
 def _given(text: str) -> str:
     text = _element(text)
     if boxes := _boxes(text):
+        if any(_SIGN.search(text[max(0, box[0] - 2) : box[0]]) or _FACTOR.match(text, box[3]) for box in boxes):
+            return unstyled(text)  # the box holds only a part of a formula
         between = (text[before[3] : after[0]] for before, after in pairwise(boxes))
         return (" or " if any(map(_OR.search, between)) else ", ").join(_marked(text, boxes))
     return text

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 
 from mmrl.rewards.commitment import Mention
 from mmrl.rewards.markup import plain
-from mmrl.rewards.numbers import SCALES, VULGAR, find_numbers, spelled_numbers
+from mmrl.rewards.numbers import OTHER_SCALE, SCALES, VULGAR, find_numbers, spelled_numbers
 from mmrl.rewards.units import CLOCK, UNIT, same_time, unit_at, units_agree, with_degree_sign
 from mmrl.utils.internal_errors import needed
 
@@ -32,10 +32,19 @@ _REWRITES = [
         (r"(?<![\\A-Za-z])(pi|sin|cos|tan|log|ln)(?![A-Za-z])", r"\\\1"),
         (r"(?<![\d.])(\d{1,9}) (\d{1,2})/(\d{1,3})(?!\d)", r"\1\\frac{\2}{\3}"),
         (r"(?<=\d)[eE]([-+]?\d{1,3})\b", r"\\times 10^{\1}"),
+        (r"(?<=\d) plus (?=\d)", " + "),
+        (r"(?<=\d) minus (?=\d)", " - "),
+        (r"(?<=\d) times (?=\d)", r" \\times "),
+        (r"(?<=\d) (?:divided by|over) (?=\d)", "/"),
+        (r"\b(?:the )?square root of (\d{1,30})", r"\\sqrt{\1}"),
+        (r"\btwice (?=\d)", r"2 \\times "),
+        (r"\bhalf of (?=\d)", r"0.5 \\times "),
+        (r"(?<=\d) squared\b", "^2"),
+        (r"(?<=\d) cubed\b", "^3"),
         (r"\*\*", "^"),
         (r"\\approx", "="),
         (r",? or (?=[a-z] ?(?:[=<>]|\\[lg]e))", ", "),  # x = 2 or x = 3
-        *((rf"(?<=\d) {word}\b", rf"\\times {scale}") for word, scale in SCALES.items()),
+        *((rf"(?<=\d) {word}s?\b", rf"\\times {scale}") for word, scale in SCALES.items()),
     ]
 ]
 # A few letters beside a digit or a sign are variables, as in 2xy. Other runs of letters are words.
@@ -95,7 +104,10 @@ def find_formulas(text: str) -> list[Mention]:
         if formula.count(")") + formula.count("]") > formula.count("(") + formula.count("["):
             formula = formula.removesuffix(")")
         if _HAS_CONTENT.search(formula):
-            mentions.append(Mention(start, start + len(formula), _result(formula), formula))
+            end = start + len(formula)
+            if scaled := OTHER_SCALE.match(text, end):  # an unknown factor, so that it equals no number
+                end, formula = scaled.end(), f"{formula} \\cdot \\omega"
+            mentions.append(Mention(start, end, _result(formula), formula))
     return mentions
 
 

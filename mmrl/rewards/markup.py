@@ -46,6 +46,7 @@ def tidy(text: str) -> str:
 def plain(text: str) -> str:
     """The form in which two texts are compared: tidy, on one line, in lower case, without quotes or a full stop."""
     bare = " ".join(tidy(text).casefold().split()).removesuffix(".")
+    bare = bare.removesuffix("!") if bare[-3:-1].isalpha() and len(bare) > 2 else bare  # 5! and n! are factorials
     if len(bare) > 2 and bare[0] == bare[-1] and bare[0] in "\"'":
         bare = bare[1:-1].removesuffix(".")
     return bare.strip() or text.strip()

@@ -24,12 +24,21 @@ _NUMBER = re.compile(
     rf"(?P<scale>(?: (?i:{'|'.join(SCALES)})\b|k\b| ?[万亿]){{1,2}})?"
 )
 _OPERATOR = r"[+*^/÷\N{MULTIPLICATION SIGN}·]|\\times|\\cdot|\\div|(?<= )[-x](?= )"
-_PART_BEFORE = re.compile(rf"(?:[√∛±^{{]|\\pm|sqrt|root of|log|ln|sin|cos|tan|[\d)a-z] ?(?:{_OPERATOR})) ?\(?\Z")
+_PART_BEFORE = re.compile(
+    rf"(?:[√∛±^{{]|\\pm|sqrt|(?:root|half|multiple|factor|square|cube) of|twice|double|plus|times"
+    rf"|[A-Z]{{2}}-|log|ln|sin|cos|tan|[\d)a-z] ?(?:{_OPERATOR})) ?\(?\Z"
+)
+OTHER_SCALE = re.compile(
+    r"[MB]\b| ?(?:bn|mn|factorial|(?:ten|hundred|thousand)ths?|(?:hundred|thousand|[mb]illion)s)\b"
+)
 _PART_AFTER = re.compile(
-    rf" ?(?:[√π²³^]|\\pi|\\sqrt|pi\b|sqrt|squared|cubed|(?:{_OPERATOR}) ?(?:[\d(\\]|[a-z]\b))|[+xyzn](?![A-Za-z])"
+    rf" ?(?:[√π²³^]|\\pi|\\sqrt|pi\b|sqrt|squared|cubed|(?:plus|minus|times|divided by|over) \d"
+    rf"|(?:{_OPERATOR}) ?(?:[\d(\\]|[a-z]\b))|[+xyzn](?![A-Za-z])"
     r"|[.:/]\d"
 )
 _ORDINAL = re.compile(r"(?:st|nd|rd|th|D)\b")
+_NUMBERED = re.compile(r"\b(?:Figure|Fig\.|Image|Frame|Table|Question) \Z", re.IGNORECASE)
+_BREAKDOWN = re.compile(r"(?: [a-z]+){0,5}(?:: | \()([\w ,+]{1,80})(?:\)|\.(?!\d)|\Z)")
 _STEP = re.compile(r"\b(?:Step|Case) \Z")
 _WORD = re.compile(r"[A-Za-z]+")
 _PRONOUN = re.compile(
@@ -38,7 +47,7 @@ _PRONOUN = re.compile(
     r" \Z",
     re.IGNORECASE,
 )
-_PRONOUN_AFTER = re.compile(r" (?:can|cannot|could|might|may|must|should|would|another|by one|of the)\b|'s")
+_PRONOUN_AFTER = re.compile(r" (?:can|cannot|could|might|may|must|should|would|another|by one|of|moment)\b|'s")
 
 
 def find_numbers(text: str) -> list[Mention]:
@@ -49,16 +58,18 @@ def find_numbers(text: str) -> list[Mention]:
     """
     found: list[Mention] = []
     ordinals: list[Mention] = []
+    resume = 0
     digits = [Mention(*match.span(), _value(match)) for match in _NUMBER.finditer(text)]
     for mention in sorted([*digits, *spelled_numbers(text)], key=lambda each: each.start):
         start, value = mention.start, mention.value
-        if found and start < found[-1].end:
+        if start < resume or (found and start < found[-1].end):
             continue
         tail = text[mention.end : mention.end + 48]
         signed = with_degree_sign(tail)
         unit, length = unit_at(signed, 0)
         end = mention.end + (length and length + len(tail) - len(signed))
-        if value is None or _PART_BEFORE.search(text[max(0, start - 12) : start]) or _PART_AFTER.match(signed, length):
+        goes_on = _PART_AFTER.match(signed, length) or OTHER_SCALE.match(tail)
+        if value is None or goes_on or _PART_BEFORE.search(text[max(0, start - 14) : start]):
             value = (start,)
         if re.search(r"(?:=|≈|\\approx) ?\Z", text[max(0, start - 8) : start]):
             while found and re.fullmatch(
@@ -70,7 +81,12 @@ def find_numbers(text: str) -> list[Mention]:
             text[max(0, start - 8) : start]
         )
         if not counts_off:
-            (ordinals if _ORDINAL.match(tail) else found).append(Mention(start, end, value, unit))
+            names = _ORDINAL.match(tail) or _NUMBERED.search(text[max(0, start - 10) : start])
+            (ordinals if names else found).append(Mention(start, end, value, unit))
+        # The parts in "5 cubes: 3 red and 2 blue" are no other answers.
+        if (breakdown := _BREAKDOWN.match(text, end)) and not re.search(r"\bor\b", breakdown[1]):
+            parts = list(map(int, re.findall(r"\d+", breakdown[1])))
+            resume = breakdown.end() if len(parts) > 1 and sum(parts) == value else resume
     return found or ordinals
 
 

@@ -34,15 +34,15 @@ def find_yes_no(text: str) -> list[Mention]:
 
 
 def restated(text: str, question: str) -> bool | None:
-    """The verdict of a tidy text that repeats the question's words in order, as a statement or with a "not"."""
+    """The verdict of a tidy text with a clause that opens with the question's words, with or without a "not"."""
     asked = _QUESTION.findall(question)
     if not asked or NEGATES.search(asked[-1]) or " or " in asked[-1]:
         return None
     wanted = _stems(asked[-1])
     verdicts: set[bool | None] = set()
     for sentence in _SENTENCE.split(text):
-        words = iter(_stems(sentence))
-        if len(wanted) > 1 and all(word in words for word in wanted):
+        clauses = (_stems(NEGATES.sub(" ", re.sub(r"n't\b", "", clause))) for clause in sentence.split(", "))
+        if len(wanted) > 1 and any(words[: len(wanted)] == wanted for words in clauses):
             negations = len(NEGATES.findall(sentence))
             asks = sentence.endswith("?") or _QUESTION.match(sentence + "?")
             unsure = asks or DOUBTS.search(sentence) or negations > 1 or " or " in sentence
