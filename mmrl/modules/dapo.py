@@ -10,7 +10,7 @@ class DAPO(GRPO):
     """GRPO with a higher upper clip, and with tied groups replaced by fresh ones.
 
     Args:
-        model_name: A Hugging Face Hub id, or a folder.
+        model_name: A Hub id, a model's folder, a PEFT folder or an mmrl checkpoint. In Python, also a loaded model.
         objective: The loss of each token. Default: ClippedObjective with 0.2, 0.28 and a dual clip of 3.
         dynamic_sampling: Drop groups whose accuracies tie, and sample further batches until one is full.
     """

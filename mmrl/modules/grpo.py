@@ -20,7 +20,7 @@ class GRPO(TrainingModule):
     One batch of prompts gives one rollout, which feeds ``minibatches * passes`` updates. A step is an update.
 
     Args:
-        model_name: A Hugging Face Hub id, or a folder.
+        model_name: A Hub id, a model's folder, a PEFT folder or an mmrl checkpoint. In Python, also a loaded model.
         group_size: Completions per prompt.
         source: Decides which completions a step gets. Default: Sampled, which samples a group for each prompt.
         bonuses: Additions to the reward that depend on the whole group.

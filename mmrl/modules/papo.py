@@ -10,7 +10,7 @@ class PAPO(GRPO):
     """GRPO with ``PerceptionLoss``, and the authors' defaults at 3B. It takes one extra forward pass.
 
     Args:
-        model_name: A Hugging Face Hub id, or a folder.
+        model_name: A Hub id, a model's folder, a PEFT folder or an mmrl checkpoint. In Python, also a loaded model.
         gamma: The weight of the divergence from the policy with patches blackened.
         eta: The weight of the sampled tokens' negative log-prob. The authors use 0.05 at 7B.
         through_blackened: Let the gradient flow through the blackened view too, where eta then also acts.

@@ -14,7 +14,7 @@ class PEPO(GRPO):
     Tokens are averaged by SequenceMean. PEPO-D uses TokenMean.
 
     Args:
-        model_name: A Hugging Face Hub id, or a folder.
+        model_name: A Hub id, a model's folder, a PEFT folder or an mmrl checkpoint. In Python, also a loaded model.
         gate_alpha: How far the entropy gate may move a token's similarity, as a share of it.
         gate_temperature: Lower values put the credit on fewer tokens.
         credit: Further rules, applied after PEPO's.

@@ -13,7 +13,7 @@ class Perceval(GRPO):
     """GRPO with ``SpanJudge``, ``PercevalCredit`` and the authors' defaults. The judge is yours.
 
     Args:
-        model_name: A Hugging Face Hub id, or a folder.
+        model_name: A Hub id, a model's folder, a PEFT folder or an mmrl checkpoint. In Python, also a loaded model.
         judge: ``file.py:function``. It takes a ``Completion``, and returns the unsupported quotes.
         penalty: The share of the advantage's size that a flagged token loses.
         rewards: The rewards beside the judge. Default: ExactAnswer.

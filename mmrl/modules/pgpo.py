@@ -11,7 +11,7 @@ class PGPO(DAPO):
     """DAPO with ``PGPOCredit``, not checked against the authors' code. It takes one short extra forward pass.
 
     Args:
-        model_name: A Hugging Face Hub id, or a folder.
+        model_name: A Hub id, a model's folder, a PEFT folder or an mmrl checkpoint. In Python, also a loaded model.
         threshold: Where damping turns to boosting, on dependence scaled from 0 to 1 within the completion.
         boost: What the most dependent token gains over one at the threshold.
         exact_kl: Measure dependence over the whole vocabulary, in place of the one-sample estimate.

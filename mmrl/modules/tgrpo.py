@@ -14,7 +14,7 @@ class TGRPO(GRPO):
     The advantage is GroupAdvantage with eps 1e-4, and tokens are averaged by SequenceMean.
 
     Args:
-        model_name: A Hugging Face Hub id, or a folder.
+        model_name: A Hub id, a model's folder, a PEFT folder or an mmrl checkpoint. In Python, also a loaded model.
         temporal_bonus: What a correct completion gains when order does not hurt.
         margin: The ordered completions' accuracy must reach this times that of the shuffled ones.
         length_bonus: What a correct completion of 320 to 512 tokens gains. 0 is off.

@@ -15,7 +15,7 @@ class VideoKTR(GRPO):
     The advantage is GroupAdvantage with eps 1e-4, and tokens are averaged by SequenceMean.
 
     Args:
-        model_name: A Hugging Face Hub id, or a folder.
+        model_name: A Hub id, a model's folder, a PEFT folder or an mmrl checkpoint. In Python, also a loaded model.
         entropy_ratio: The share of tokens chosen by entropy.
         visual_ratio: The share chosen by dependence on the frames.
         temporal_ratio: The share chosen by dependence on their order.

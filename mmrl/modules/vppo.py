@@ -12,7 +12,7 @@ class VPPO(DAPO):
     """DAPO with ``VPPOCredit``, and the defaults of the authors' scripts. It takes one extra forward pass.
 
     Args:
-        model_name: A Hugging Face Hub id, or a folder.
+        model_name: A Hub id, a model's folder, a PEFT folder or an mmrl checkpoint. In Python, also a loaded model.
         top_fraction: The share of each completion's tokens that learn.
         scale_min: The scale of the completion that depends least on the image.
         nll_coef: The weight of the sampled tokens' negative log-prob, which holds entropy down.
