@@ -100,7 +100,7 @@ def test_a_model_without_an_adapter_gets_every_measure(explain):
         ("--image 0.png --out .", "is a folder"),
         ("--image 0.png --out 1.png/page.html --max_new_tokens 1", "Cannot write 1.png/page.html"),
         ("--image 0.png --model .", "Set --model to a model folder"),
-        ("--image 0.png --model last.ckpt", "mmrl export last.ckpt"),
+        ("--image 0.png --model last.ckpt", "Cannot read the checkpoint last.ckpt"),
         ("--image 0.png --processor_kwargs [", "must be a map"),
         ("--image 0.png --max_new_tokens 9999999", "do not fit the model's context"),
         ("--image 0.png --device cdua", "--device cdua cannot be used"),
