@@ -85,8 +85,9 @@ _BOUND = re.compile(
     re.IGNORECASE,
 )
 _LEAVES_OPEN = re.compile(
-    rf"{_CLOSERS}(?:[,.(-]{{0,3}} ?\(?(?:not[.!]|or\b(?! \w+ (?:words|terms))|或|还是|so far\b|if\b(?! you| we"
-    r"| I\b)|at (?:most|least)\b(?! \w)|(?:maybe|perhaps|possibly)(?! [a-z]))"
+    rf"{_CLOSERS}(?:[,.(-]{{0,3}} ?\(?(?:not[.!]|or\b(?! \w+ (?:words|terms))|或|还是|so far\b"
+    r"|at (?:most|least)\b(?! \w)|(?:maybe|perhaps|possibly)(?! [a-z]))"
+    r"|,? ?if\b(?! you| we| I\b)"
     r"|[,.]? ?(?:but|(?:al)?though|however,) (?:it|that|this) (?:could|might|may) (?:also )?be\b"
     rf"|\?|(?:might|may|could) (?:also )?(?:be|work)|{_IS} (?:also|equally|possible|plausible))",
     re.IGNORECASE,
@@ -127,12 +128,14 @@ _JOINER = re.compile(
 )
 _ALTERNATIVE = _words("or|vs|versus|to|through|maybe|perhaps|possibly|probably|else", "[/|~±或]|还是")
 _KEEPS_OPEN = re.compile(
-    r"\b(?:could|might|may|would also|if|maybe|perhaps|possibl[ey]|otherwise|arguably|close second|give or take)\b",
+    r"\b(?:(?:could|might|may)(?! seem| look| appear| be tempting)|would also|if"
+    r"|maybe|perhaps|possibl[ey]|otherwise|arguably|close second|give or take)\b",
     re.IGNORECASE,
 )
 _NOT_RULED_OUT = re.compile(r"(?:not|n't) (?:\w+ ){0,2}(?:ruled? out|excluded?|eliminated?)\b", re.IGNORECASE)
 _AFFIRMS_BEFORE = re.compile(
-    rf"(?:\b(?:{_IS}|so|therefore|thus|hence|but|think|say|guess|choose|pick|select|leaves|leaving|match(?:es|ing)"
+    rf"(?:\b(?:{_IS}|so|therefore|thus|hence|but|both|[a-z]+ly|think|say|guess|choose|pick|select|leaves|leaving"
+    r"|match(?:es|ing)"
     r"|correspond\w* (?:to|with)|(?:closest|points?|leads?) to|aligns? with|(?:given|shown|described) (?:by|in))"
     r"|'s|[:=(→—-]|[^\W\x00-\x7f])"
     rf",? ?{_ADVERB}{_LABEL}{_OPENERS}{{0,3}}\Z",
@@ -228,7 +231,9 @@ def committed(text: str, mentions: Sequence[Mention]) -> list[Mention]:
     elif force == _Force.APART:
         concluded = [claim for claim in _conclusion(text, standing) if claim.start > deciding[-1].start]
         # The options may be gone through one a line, before the conclusion.
-        surveyed = concluded and len(deciding) > 1 and not any(claim.offered for claim in deciding)
+        surveyed = (
+            concluded and deciding[0].values != deciding[-1].values and not any(claim.offered for claim in deciding)
+        )
         deciding = concluded if surveyed else deciding + concluded[-1:]
     last, values = deciding[-1], deciding[-1].values
     if any(claim.values != values for claim in deciding) or not any(claim.affirmed for claim in deciding):
@@ -329,7 +334,7 @@ def _claim(text: str, mentions: list[Mention], first: bool) -> _Claim:
     sentence_end = _SENTENCE_END.search(after)
     sentence = _SENTENCE_END.split(before)[-1] + _HIDDEN + _SENTENCE_END.split(after)[0]
     denied = _denies(clause) or _is_rejected(after, 0)
-    spoken_of = force == _Force.PASSING and all(mention.label for mention in mentions)
+    spoken_of = force == _Force.PASSING and all(each.label for each in mentions) and re.search(r"\w", sentence)
     return _Claim(
         mentions,
         force,

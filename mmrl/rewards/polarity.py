@@ -20,7 +20,8 @@ _VERDICT = re.compile(
 _QUESTION = re.compile(r"\b(?:is|are|was|were|do|does|did|has|have|can|will|would) ([^?\n]{1,300})\?", re.IGNORECASE)
 _SENTENCE = re.compile(r"(?<=[.!?]) |\n")
 _WORD = re.compile(r"\w+")
-_EMPTY = {"a", "an", "the", "there", "this", "that", "any", "is", "are", "has", "have", "be", "does", "do"}
+_EMPTY = {"a", "an", "the", "there", "this", "that", "any"}
+_EMPTY |= {"is", "are", "was", "were", "be", "has", "have", "does", "do", "did", "can", "will"}
 
 
 def yes_or_no(text: str) -> bool | None:

@@ -5,6 +5,7 @@ Each is tried against several references, and must be paid for the one that it g
 
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -23,6 +24,7 @@ from mmrl.rewards import (
     VideoR1Answer,
     YesNo,
 )
+from mmrl.rewards.auto import voted_answer
 from tests.mmrl.rewards.helpers import record
 
 COOK = "What does the cook add last?\nA. salt\nB. basil\nC. olive oil\nD. pepper"
@@ -547,6 +549,41 @@ def test_a_completion_that_was_cut_off_needs_a_closed_answer_or_one_sentence_tha
     reward = MultipleChoice() if reference == "B" else NumberAnswer()
     for limit in (4, 4096):
         assert score(reward, text, reference, COOK, truncated=True, max_new_tokens=limit) == int(expected)
+
+
+def test_answers_in_prose(maths):
+    """Written by a model. Each line has a question's name, the answer that is given or a dash, and the text."""
+    questions = {
+        "cook": ([MultipleChoice()], [*"ABCD", "AC"], COOK),
+        "count": ([NumberAnswer(), maths], "12356", "How many cubes are there?"),
+        "ball": ([YesNo()], ["yes", "no"], "Is the ball red?"),
+        "city": ([ExactAnswer()], ["Paris", "Rome"], "Which city?"),
+    }
+    wrong = []
+    for name, answer, text in rows(Path(__file__).with_name("prose.txt").read_text("utf-8")):
+        rewards, references, question = questions[name]
+        found = {each.name: paid(each, text, references, question) for each in rewards}
+        wrong += [(text, *each) for each in found.items() if each[1] != [answer] * (answer != "-")]
+    assert not wrong, "\n".join(map(str, wrong))
+
+
+@pytest.mark.parametrize(
+    ("reference", "same", "other", "none"),
+    [
+        ("B", ["B", "basil", "<think>A?</think>The answer is **(B)**."], "salt", "B or C"),
+        ("4", ["0.5", "It is 1/2.", "\\boxed{\\frac{1}{2}}"], "4", "<think>It is 4"),
+        ("no", ["Yes.", "True"], "No, it is not.", "Yes and no."),
+        ("Rome", ["Oslo", "The answer is oslo."], "Rome", ""),
+    ],
+)
+def test_votes_for_one_answer_are_equal(reference, same, other, none):
+    question = COOK if reference == "B" else "?"
+    *votes, rival, blank = (
+        voted_answer(Completion(text, record(reference, question))) for text in (*same, other, none)
+    )
+    assert len(set(votes)) == 1
+    assert len({votes[0], rival, None}) == 3
+    assert blank is None
 
 
 def test_error_rates():
