@@ -31,7 +31,7 @@ _LEADS_TO_A_LETTER = re.compile(
     r"(?:\A|[^A-Za-z ]|\b(?:is|are|be|it's|so|not|n?or|and|but|maybe|perhaps|think|say|choose|pick|select|with"
     r"|answer|than|for|vs"
     r"|out|between|(?:al)?though|however|(?-i:[A-Z])|both|n?either|also|therefore|thus|hence|then|guess|except"
-    r"|leaves|leaving|\w+ly)) ?\Z",
+    r"|otherwise|else|unless|leaves|leaving|\w+ly)) ?\Z",
     re.IGNORECASE,
 )
 _FOLLOWS_A_LETTER = re.compile(

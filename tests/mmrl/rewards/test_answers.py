@@ -556,6 +556,7 @@ def test_answers_in_prose(maths):
     questions = {
         "cook": ([MultipleChoice()], [*"ABCD", "AC"], COOK),
         "count": ([NumberAnswer(), maths], "12356", "How many cubes are there?"),
+        "tally": ([NumberAnswer()], "12356", "How many cubes are there?"),  # to MathAnswer these are several formulas
         "ball": ([YesNo()], ["yes", "no"], "Is the ball red?"),
         "city": ([ExactAnswer()], ["Paris", "Rome"], "Which city?"),
     }
