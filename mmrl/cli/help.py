@@ -11,7 +11,7 @@ TOOLS = {
     "check": "List every bad record of a dataset, without loading a model.",
     "compare": "Compare runs over their seeds: curves, scores with intervals, and paired differences.",
     "explain": "Show which tokens of a completion depend on the image, and on the order of frames.",
-    "export": "Turn a checkpoint into a Hugging Face model folder.",
+    "export": "Turn a checkpoint into a Hugging Face model folder, or a PEFT one.",
     "keep": "Turn the correct completions of a predict run into data for SFT.",
     "plan": "Say whether a run fits on its GPUs, and what a step takes, without weights, data or a GPU.",
 }
@@ -27,7 +27,7 @@ _OPTIONS = """\
 Common options, which override the config:
   --config FILE_OR_RECIPE          a YAML file or a recipe; give several to layer them
   --model CLASS                    the method: GRPO (default), PEPO, VideoKTR, VPPO, PGPO, ..., SFT, or your own
-  --model.model_name NAME          a Hugging Face Hub id, or a folder
+  --model.model_name NAME          a Hub id, a model's folder, a PEFT folder or a checkpoint
   --model.rewards LIST             such as [MathAnswer,Format] or [my_rewards.py:accuracy]
   --model.group_size N             completions per prompt
   --model.max_new_tokens N         the longest completion

@@ -38,7 +38,7 @@ class TrainingModule(PolicyModule):
     """Each step collects completions, rewards them, measures signals, assigns credit and updates the weights.
 
     Args:
-        model_name: A Hugging Face Hub id, or a folder.
+        model_name: A Hub id, a model's folder, a PEFT folder or an mmrl checkpoint. In Python, also a loaded model.
         learning_rate: The learning rate after warm-up.
         optimizer: Any torch optimiser, by class. Default: fused AdamW without weight decay.
         warmup_steps: Updates over which the rate rises.
