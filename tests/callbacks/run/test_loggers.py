@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.helpers import read_jsonl, read_metrics, write_jsonl
+from tests.helpers import doc_examples, read_jsonl, read_metrics, write_jsonl
 
 QUESTION = "Is <think> *a* | [b](c) &amp; `d`\nthe same?"
 COLUMNS = ["step", "id", "question", "answer", "completion", "reward", "advantage"]
@@ -97,3 +97,11 @@ def test_any_other_logger_gets_the_hyperparameters(fit):
     fit("CSVLogger")
     logged = yaml.safe_load(Path("logs/lightning_logs/version_0/hparams.yaml").read_text())
     assert (logged["learning_rate"], logged["data"]["train"], logged["method"]) == (0.003, "data.jsonl", "GRPO")
+
+
+def test_the_example_of_the_docs(project, mmrl):
+    pytest.importorskip("tensorboard")
+    Path("more.yaml").write_text(doc_examples("runs.md", "yaml")[0])
+    status, printed = mmrl("fit", "--config", "run.yaml", "--config", "more.yaml", "--data.val", "null")
+    assert status == 0, printed
+    assert [row["step"] for row in read_metrics(project / "runs/version_0") if "lr-AdamW" in row] == [1, 2]

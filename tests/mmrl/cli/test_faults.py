@@ -154,6 +154,14 @@ def test_after_sigterm_the_same_command_ends_as_an_unbroken_run_does(words, mmrl
     assert_as_if_unbroken(mmrl, words)
 
 
+def test_sigterm_saves_beside_lightnings_own_checkpoints_too(words, mmrl, monkeypatch):
+    words += ["--trainer.callbacks+=ModelCheckpoint", "--data.val", "null"]
+    monkeypatch.setenv("FAULT", "term training 2 0")
+    assert (mmrl(*words)[0], saved_step()) == (143, 3)
+    assert mmrl(*words)[0] == 0
+    assert [row["step"] for row in read_metrics(FOLDER)] == [1, 2, 3, 4, 5]
+
+
 def test_what_was_logged_after_the_checkpoint_is_not_logged_twice(words, mmrl, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv("FAULT", "interrupt validation 4 0")
