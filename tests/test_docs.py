@@ -5,6 +5,7 @@ import re
 import shlex
 import tomllib
 from pathlib import Path
+from string import Template
 
 import pytest
 
@@ -46,6 +47,41 @@ def test_the_training_page(project, mmrl, tiny):
         assert mmrl(*words)[0] in (0, None), words
     assert Path("my-model/config.json").is_file()
     exec(doc_examples("training.md", "python")[0].replace(SMOLVLM2, tiny("smolvlm")), {})
+
+
+def test_the_tutorial(project, mmrl, tiny):
+    Path("tutorial.yaml").write_text(doc_examples("tutorial.md", "yaml")[0])
+    warm_start, validate, compare = doc_commands("tutorial.md")[:3]
+    short = [*SHORT, "--data.val_batch_size", 4, "--trainer.limit_val_batches", 1, "--model.processor_kwargs", "null"]
+    assert mmrl(*warm_start, "--model.model_name", tiny("smolvlm"), *short)[0] == 0
+    loop = doc_examples("tutorial.md", "bash")[1].replace("\\\n", "")
+    values = {"START": re.match("START=(.*)", loop)[1], "METHOD": "PEPO", "SEED": 0}
+    assert mmrl(*Template(re.search("mmrl (.*)", loop)[1]).substitute(values).split(), *short)[0] == 0
+    assert "drop_hidden" in mmrl(*validate)[1]
+    status, printed = mmrl(*compare)
+    assert status == 0, printed
+    assert re.search(r"\| warm-start .*\n\| PEPO .*\| +[+-]\d", printed)
+
+
+def test_the_sft_page(project, mmrl, tiny):
+    Path("chats.jsonl").write_text(doc_examples("sft.md", "json")[0] * 8)
+    Path("train.jsonl").write_text(Path("data.jsonl").read_text() * 2)
+    sft, rl, predict, keep = doc_commands("sft.md")
+    for words in ([*sft, "--model.model_name", tiny(), *SHORT], [*rl, *SHORT], predict):
+        assert mmrl(*words)[0] == 0, words
+    assert " truncated" in mmrl(*keep)[1]
+
+
+def test_the_evaluation_page(project, mmrl):
+    Path("more.yaml").write_text(doc_examples("evaluation.md", "yaml")[0])
+    record = json.dumps({"problem": "Which?", "images": ["0.png"], "answer": "1", "subject": "Physics"})
+    for name in ("mathvista.json", "mmmu.jsonl", "ocr.jsonl"):
+        Path(name).write_text(record)
+    status, printed = mmrl("fit", "--config", "run.yaml", "--config", "more.yaml", *SHORT)
+    assert status == 0, printed
+    named = set(re.findall(r"`(val/(?!Physics)[\w/@]+)`", (ROOT / "docs/evaluation.md").read_text("utf-8")))
+    assert len(named) == 3
+    assert named <= read_metrics(project / "runs/version_0")[-1].keys()
 
 
 def test_the_video_page(project, mmrl, tiny, capsys):

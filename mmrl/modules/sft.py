@@ -23,7 +23,7 @@ class SFT(TrainingModule):
     Rewards and sampling serve validation alone, which also logs ``val/loss`` on the records that have a response.
 
     Args:
-        model_name: A Hugging Face Hub id, or a folder.
+        model_name: A Hub id, a model's folder, a PEFT folder or an mmrl checkpoint. In Python, also a loaded model.
         learning_rate: The learning rate after warm-up.
         loss_terms: Further terms of the loss.
     """
