@@ -65,8 +65,8 @@ def _chart(name: str, groups: list[dict[str, Any]]) -> dict[str, Any]:
         for number, each in own.items()
     }
     spreads = {groups[number]["name"]: each["std"] for number, each in own.items()}
-    drawn = chart(name, curves, round(max(each["step"][-1] for each in own.values())), spreads=spreads)
-    return drawn | {"numbers": list(own)}
+    last_step = max(run["step"] for number in own for run in groups[number]["runs"])
+    return chart(name, curves, last_step, spreads=spreads) | {"numbers": list(own)}
 
 
 def _table(results: Results) -> list[list[str]]:
