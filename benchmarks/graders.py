@@ -8,6 +8,7 @@ and the benchmark's verdict as `official`. The graders' rules were tuned on the 
 """
 
 import argparse
+import gc
 import json
 import time
 from contextlib import closing
@@ -73,6 +74,7 @@ def growth(length: int, names: list[str] | None, pieces: list[str]) -> None:
     """Four times the length takes four times as long if the time is linear, and 16 times if it is quadratic."""
     rewards = [(getattr(mmrl.rewards, name)(), reference) for name, reference in REFERENCES.items()]
     rewards.append((BoxIoU("0-1", "xyxy", "0-1"), "[0, 0, 1, 1]"))
+    gc.disable()  # a collection takes longer than most answers do
     print(f"| Reward | Slowest text | {length:,} characters | {4 * length:,} | Ratio |\n|---|---|---|---|---|")
     for reward, reference in rewards:
         if names and type(reward).__name__ not in names:
