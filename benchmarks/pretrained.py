@@ -71,7 +71,7 @@ def lora() -> None:
         trainer.save_checkpoint(checkpoint)
         command(["export", str(checkpoint), str(folder), "--adapter"])
         print(f"The checkpoint has {checkpoint.stat().st_size / 1e6:.0f} MB.")
-        processor = AutoProcessor.from_pretrained(name, **DIGITS_PROCESSOR)
+        processor = AutoProcessor.from_pretrained(folder)
         model = PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained(name, dtype="float32"), folder)
         chat = processor.apply_chat_template(sample.messages, add_generation_prompt=True)
         inputs = processor(text=chat, images=sample.images, return_tensors="pt")
