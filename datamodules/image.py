@@ -124,7 +124,7 @@ class ImageDataModule(LightningDataModule):
         self.samples: dict[str, Sequence[Sample]] = {}
         self._loaders: WeakSet[PromptLoader] = WeakSet()
         self._set = EvalSet(group_by=group_by)
-        self._sets: dict[str, list[Self]] = {}
+        self._sets: dict[str, Sequence[ImageDataModule]] = {}
 
     def setup(self, stage: str) -> None:
         needed = _SPLITS[stage][0]

@@ -63,7 +63,7 @@ class RunLogger(CSVLogger):
 
     @property
     @rank_zero_experiment
-    def experiment(self) -> MetricsFile:  # type: ignore[override]
+    def experiment(self) -> MetricsFile:
         if self._experiment is None:
             try:
                 self._make_folder()

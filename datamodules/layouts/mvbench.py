@@ -36,7 +36,7 @@ def mvbench(fields: Fields, shard: Shard) -> None:
         fields.added["task_type"] = task
     own = [_FOLDER_OF[task]] if task in _FOLDER_OF else list(_FOLDERS)
     path = shard.media.within([video], [f"{top}{each}" for each in own for top in ("", "video/", "video/data0613/")])
-    start, end = (as_number(fields.get(each)) if fields.is_spare(each) else None for each in ("start", "end"))
+    start, end = (as_number(fields.get(each) if fields.is_spare(each) else None) for each in ("start", "end"))
     is_cut = isinstance(start, int | float) and isinstance(end, int | float) and str(fields.get("bound")) != "False"
     if path and is_cut and Path(path).is_dir():
         # Cut here, since qwen-vl-utils takes every frame of a list.

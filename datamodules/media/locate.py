@@ -43,7 +43,7 @@ class MediaResolver:
     def within(self, names: Sequence[str], folders: Sequence[str] = ()) -> str | None:
         """The first of these names that is in the root, or else in one of these folders of it."""
         tops = (self.root, self.root.parent) if self.is_default else (self.root,)
-        places = chain([self.root], (os.path.join(top, folder) for top in tops for folder in folders))
+        places = chain([str(self.root)], (os.path.join(top, folder) for top in tops for folder in folders))
         return next((path for place in places for name in names if path_type(path := os.path.join(place, name))), None)
 
     def image(self, source: Any) -> Any:
@@ -79,8 +79,8 @@ class MediaResolver:
                 return str(Path(path))
         looked_for = str(self.root / name)[:400]
         if kind == "video" and name.strip() and not name.lower().endswith(tuple(f".{s}" for s in VIDEO_SUFFIXES)):
-            if found := self.within([f"{name}.{suffix}" for suffix in VIDEO_SUFFIXES], _VIDEO_FOLDERS):  # it is an id
-                return found
+            if by_id := self.within([f"{name}.{suffix}" for suffix in VIDEO_SUFFIXES], _VIDEO_FOLDERS):
+                return by_id
             looked_for += f", also as .mp4 and the like, and in the folders {', '.join(_VIDEO_FOLDERS)}"
         raise RecordError(
             f"the {kind} {source[:200]!r} does not exist (looked for {looked_for}). Correct the "

@@ -43,4 +43,4 @@ def main(args: Sequence[str] | None = None) -> None:
 
 def _shorten_warnings() -> None:
     if not os.environ.get("MMRL_DEBUG"):
-        warnings.formatwarning = lambda message, *_, **__: f"mmrl: warning: {message}\n"  # type: ignore[assignment]
+        warnings.formatwarning = lambda message, *_, **__: f"mmrl: warning: {message}\n"

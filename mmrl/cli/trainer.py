@@ -133,7 +133,7 @@ class TrainerCLI(LightningCLI):
             "--ckpt_path last looks in run folders, and --trainer.logger false makes none. Give the checkpoint's path.",
         )
         found = find_last(root, yaml.safe_load(self._dump()), config.get("weights_only"))
-        self._checkpoint = found.checkpoint and str(found.checkpoint)
+        self._checkpoint = str(found.checkpoint) if found.checkpoint else None
         if found.checkpoint is None:
             require(self._command == "fit", f"{found.note} Give --ckpt_path the checkpoint's path.")
             rank_zero_info(f"{found.note} Training starts from step 0.")

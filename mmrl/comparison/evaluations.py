@@ -60,8 +60,8 @@ def read_evaluations(folder: Path, curves: Mapping[str, Any], options: Options, 
         step = curves[f"{split}/{metric}"][0][-1]
         by_set = defaultdict(list)
         for line in _last_lines(folder / "completions.jsonl", split, step):
-            by_set[line.get("set")].append(line)
-        for name in _set_names(options, split, metric, curves) or [None]:
+            by_set[line.get("set") or ""].append(line)
+        for name in _set_names(options, split, metric, curves) or [""]:
             benchmark = f"{split}/{name}" if name else split
             scopes = ("data", f"data.{split}.{name}")
             wording = (
@@ -88,7 +88,7 @@ def _place(prefix: str, options: Options) -> int:
 
 def _last_lines(path: Path, split: str, step: float) -> list[Line]:
     """The file may be gigabytes, so it is read from its end. A later, unfinished evaluation is passed over."""
-    lines = []
+    lines: list[Line] = []
     for line in _backwards(path, f'"split": "{split}"'.encode()):
         if line["step"] < step and lines:
             break

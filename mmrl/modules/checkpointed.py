@@ -5,7 +5,7 @@ import warnings
 from copy import deepcopy
 from dataclasses import asdict, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
@@ -139,7 +139,7 @@ class Checkpointed(KeepsArguments, LightningModule):
         *,
         trust_checkpoint: bool | None = None,
         **kwargs: Any,
-    ) -> Self:
+    ) -> Any:
         """The module that wrote a checkpoint of any kind, with its weights and all of its options.
 
         Args:

@@ -134,7 +134,7 @@ def empty_model(origin: Origin, config: Any, dtype: torch.dtype = torch.float32)
 
 def _with_own_eos(model: Any, origin: Origin) -> Any:
     with suppress(OSError):  # the file is optional
-        model.generation_config = GenerationConfig.from_pretrained(origin.base, revision=origin.revision)
+        model.generation_config = GenerationConfig.from_pretrained(origin.base, revision=origin.revision or "main")
     return model
 
 

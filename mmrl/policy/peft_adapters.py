@@ -63,7 +63,7 @@ class PeftAdapter:
         try:
             with torch.random.fork_rng(devices=[]):
                 wrapped = PeftModel(model, self.config)
-            found = set_peft_model_state_dict(wrapped, dict(self.weights))
+            found: Any = set_peft_model_state_dict(wrapped, dict(self.weights))
         except (KeyError, RuntimeError, TypeError, ValueError) as error:
             raise self._misfit(model, brief(error)) from error
         if wrong := [*found.unexpected_keys, *filter(is_adapter, found.missing_keys)]:

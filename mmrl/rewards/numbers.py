@@ -110,7 +110,9 @@ def _value(match: re.Match[str]) -> Fraction | str | None:
         return match["clock"]
     if len(match[0]) > 200:
         return None
-    top, bottom = match["digits"] or (match["top"] or match["number"], match["bottom"] or match["divisor"] or "1")
+    top, bottom = match["top"] or match["number"], match["bottom"] or match["divisor"] or "1"
+    if match["digits"]:
+        top, bottom = list(match["digits"])
     if match["vulgar"]:
         top, bottom = unicodedata.normalize("NFKC", match["vulgar"]).split("\N{FRACTION SLASH}")
     if not (divisor := Fraction(bottom.replace(",", ""))):

@@ -93,10 +93,10 @@ def _scores(name: str | None, category: str | None, outcomes: Sequence[Outcome])
         pairs = [(before[key], fmean(each.verdicts)) for each in altered if (key := (each.set, each.record)) in before]
         metrics |= {f"pass@1_{media}": fmean(after for _, after in pairs)} if pairs else {}
         metrics |= _mean_and_error(f"drop_{media}", [first - second for first, second in pairs])
-    for key in dict.fromkeys(key for each in real for key in each.values):
-        values = [value for each in real for value in each.values.get(key, ()) if not math.isnan(value)]
-        if values and (category is None or key == "reward"):
-            metrics[key] = fmean(values)
+    for figure in dict.fromkeys(figure for each in real for figure in each.values):
+        values = [value for each in real for value in each.values.get(figure, ()) if not math.isnan(value)]
+        if values and (category is None or figure == "reward"):
+            metrics[figure] = fmean(values)
     return Scores(name, category, len(real), metrics)
 
 

@@ -41,7 +41,8 @@ def plain(value: Any) -> Any:
     """
     if value is None or isinstance(value, bool):
         return value
-    for kind, convert in ((str, str.__str__), (Integral, int), (Real, float), (os.PathLike, os.fspath)):
+    converters: dict[type, Any] = {str: str.__str__, Integral: int, Real: float, os.PathLike: os.fspath}
+    for kind, convert in converters.items():
         if isinstance(value, kind):
             return convert(value)
     if isinstance(value, list | tuple):

@@ -26,7 +26,8 @@ def easyr1_input(completion: Completion) -> dict[str, Any]:
 def verl_arguments(completion: Completion, mentioned: Collection[str] = ()) -> dict[str, Any]:
     columns = completion.sample.columns
     stated, extra_info = columns.get("reward_model"), columns.get("extra_info") or {}
-    added = {name: value for name, value in (("num_turns", None), ("rollout_reward_scores", {})) if name in mentioned}
+    extras: dict[str, Any] = {"num_turns": None, "rollout_reward_scores": {}}
+    added = {name: value for name, value in extras.items() if name in mentioned}
     return {
         "data_source": columns.get("data_source"),
         "solution_str": completion.text,

@@ -79,7 +79,8 @@ class UserFunction:
             raise ConfigError(f"Importing the reward {what} failed with {brief(error)}. {fix}") from error
 
     def _find(self, module: ModuleType) -> Callable[..., Any]:
-        owner, found, names = module, module, self._attribute.split(".")
+        found: Any = module
+        owner, names = module, self._attribute.split(".")
         for name in names:
             owner, found = found, getattr(found, name, None)
         require_intact(module, names[0], found)

@@ -36,7 +36,7 @@ def run_what_can_run(module: ModuleType, source: bytes) -> None:
                 if getattr(namespace[name], "__module__", None) == module.__name__:
                     used = used | usage_of(namespace[name]).globals.get(module.__name__, set())
             if isinstance(error, ImportError) or isinstance(statement, ast.Import | ast.ImportFrom):
-                cause = brief(error)
+                cause: str | None = brief(error)
             elif (cause := _cause(used, namespace)) is None:
                 raise
             if not _stand_in(statement, namespace):
