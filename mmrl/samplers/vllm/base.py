@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from mmrl.policy.adapters import FamilyAdapter
+from mmrl.policy.loading import is_untied
 from mmrl.policy.lora import merged_weights
 from mmrl.policy.policy import Policy
 from mmrl.policy.vocabulary import control_tokens
@@ -140,6 +141,11 @@ def is_installed() -> bool:
 @contextmanager
 def sending(policy: Policy, ranks: Ranks, dtype: str) -> Iterator[Iterator[tuple[str, Tensor]]]:
     """The weights in the engine's dtype and form. A rank need not exhaust them. If one rank fails, all do."""
+    require(
+        not is_untied(policy.model, policy.adapter.config),
+        "The adapter that this run starts from trained the LM head apart from the embeddings, which vLLM would tie as "
+        "the base's config says. Start from the merged model's own folder, or set --model.sampler native.",
+    )
     weights = as_vllm_reads(policy.adapter.config, merged_weights(policy.model, getattr(torch, dtype)))
     with ranks.together():
         try:

@@ -140,6 +140,7 @@ class VLLMSampler(VLLMBase):
             ". Change --trainer.accelerator, or set --model.sampler native.",
         )
         self._module = module
+        self._defaults |= {name: value for name, value in module.origin.hub_options.items() if value}
         self._defaults["dtype"] = engine_dtype(module.trainer.precision)
         if module.max_prompt_tokens:
             longest = module.max_prompt_tokens + module.sampling.max_new_tokens

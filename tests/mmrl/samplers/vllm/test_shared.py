@@ -103,3 +103,8 @@ def test_the_engine_follows_averaged_weights_there_and_back_and_ends_asleep(tiny
     fit(module, 3, data, callbacks=[stand_in, WeightAveraging()], num_sanity_val_steps=0)
     assert gaps == [0] * 6
     assert not stand_in.engine.awake
+
+
+def test_the_engine_may_run_the_models_own_code_if_the_trainer_may(tiny):
+    module = make_module(GRPO, tiny(), sampler=VLLMSampler(), trust_remote_code=True)
+    assert engine_after(module, steps=1).options["trust_remote_code"]
