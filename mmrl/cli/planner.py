@@ -13,7 +13,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from mmrl.cli.trainer import TrainerCLI, _listed, _quieten
 from mmrl.datamodules import ImageDataModule
-from mmrl.modules import GRPO
+from mmrl.modules.training import TrainingModule
 from mmrl.planning.collectives import FirstRank
 from mmrl.planning.gpu import Device
 from mmrl.planning.ledger import GIB
@@ -81,7 +81,7 @@ class PlannerCLI(TrainerCLI):
         return trainer
 
     def plan(self, workload: Workload, gpu_gib: float) -> Plan:
-        require(isinstance(self.model, GRPO), "mmrl plan needs a method that trains. Set --model GRPO.")
+        require(isinstance(self.model, TrainingModule), "mmrl plan needs a method that trains. Set --model GRPO.")
         require(
             isinstance(self.datamodule, ImageDataModule),
             "mmrl plan takes the sizes of batches from mmrl's own DataModules. Set --data ImageDataModule or "

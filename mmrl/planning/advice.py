@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from lightning.pytorch import Trainer
 
-from mmrl.modules import GRPO
+from mmrl.modules.training import TrainingModule
 from mmrl.planning.gpu import Device
 from mmrl.planning.ledger import GIB, Cost
 from mmrl.planning.sampling import engine_weights
@@ -18,7 +18,7 @@ _MOST_FOR_STATE = 0.8
 
 
 def advice(
-    trainer: Trainer, module: GRPO, sampler: Sampler, phases: Mapping[str, Cost], device: Device
+    trainer: Trainer, module: TrainingModule, sampler: Sampler, phases: Mapping[str, Cost], device: Device
 ) -> Iterator[str]:
     """A line for each thing that does not fit."""
     memory, capacity = device.for_tensors, device.capacity
@@ -27,7 +27,7 @@ def advice(
     if over and state > _MOST_FOR_STATE * memory:
         yield f"Weights, gradients and the optimiser take {state / GIB:.1f} GiB. {_for_state(trainer, module)}"
         return
-    if isinstance(sampler, VLLMSampler):
+    if isinstance(sampler, VLLMSampler) and any(name in phases for name in _SAMPLING):
         weights = engine_weights(module.policy, sampler, trainer.precision)
         share = sampler.gpu_memory_utilization * capacity
         excess = max(phases[name].peak for name in _SAMPLING if name in phases) - memory
@@ -59,7 +59,7 @@ def advice(
             )
 
 
-def _for_state(trainer: Trainer, module: GRPO) -> str:
+def _for_state(trainer: Trainer, module: TrainingModule) -> str:
     strategy, count = trainer.strategy, trainer.num_nodes * trainer.num_devices
     if not isinstance(strategy, FSDP):
         spread = "Set --trainer.strategy fsdp" + ", with more --trainer.devices" * (count == 1)

@@ -61,16 +61,23 @@ class Operation:
 @cache
 def describe(func: OpOverload) -> Operation:
     packet, name = func.overloadpacket, func.overloadpacket.__name__
-    takes_tensors = any("Tensor" in str(argument.type) for argument in func._schema.arguments)
+    takes_tensors, gives_tensors = (
+        any("Tensor" in str(each.type) for each in side) for side in (func._schema.arguments, func._schema.returns)
+    )
+    from_nothing = gives_tensors and not takes_tensors
     return Operation(
         func,
         packet,
         view=func.is_view or packet is aten._unsafe_view or torch.Tag.inplace_view in func.tags,
-        factory=func.namespace == "aten" and (not takes_tensors or name.startswith("new_") or name.endswith("_like")),
+        factory=func.namespace == "aten" and (from_nothing or name.startswith("new_") or name.endswith("_like")),
         mutates=func._schema.is_mutable,
         reads_values=bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*func.tags})
         and packet is not aten.index,
-        heavy=packet in flop_registry or "attention" in name or name.endswith("_backward") or func.namespace == "mmrl",
+        heavy=packet in flop_registry
+        or packet is aten._grouped_mm
+        or "attention" in name
+        or name.endswith("_backward")
+        or func.namespace == "mmrl",
     )
 
 
@@ -106,6 +113,9 @@ def run(op: Operation, args: Sequence[Any], kwargs: dict[str, Any], tensors: lis
         return op.func(*tree_map_only(Tensor, with_values, args), **tree_map_only(Tensor, with_values, kwargs))
     if op.packet is aten._efficient_attention_backward:  # torch's meta kernel has other arguments than the operator
         return (*(_result(each.shape, None, each.dtype) for each in args[1:4]), None)
+    if op.packet is aten._grouped_mm:  # its meta kernel takes bfloat16 alone, and the operator any float
+        groups = [len(args[2])] if args[1].ndim == 2 else []
+        return _result([*groups, args[0].shape[0], args[1].shape[-1]], None, args[0].dtype)
     if op.packet is aten.index:
         args = (args[0], [each for index in args[1] for each in _as_positions(index)])
     return _build(_infer(op, args, kwargs))

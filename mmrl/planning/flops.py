@@ -23,6 +23,8 @@ _PRODUCTS = {
 
 def flops_of(op: Operation, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> int:
     """torch's own count, but for attention, where that would take in the pairs that packing and causality leave out."""
+    if op.packet is aten._grouped_mm:  # each row meets one expert
+        return 2 * args[0].numel() * args[1].shape[-1]
     if op.packet not in _PRODUCTS:
         return flop_registry[op.packet](*args, **kwargs, out_val=result) if op.packet in flop_registry else 0
     given = dict(zip((each.name for each in op.func._schema.arguments), args, strict=False)) | kwargs

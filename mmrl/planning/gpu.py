@@ -217,7 +217,8 @@ class _Transfers(TorchFunctionMode):
 
     @staticmethod
     def _is_plain(value: Any) -> bool:
-        return type(value) in _PLAIN and not value.is_meta
+        # Within vmap, by which transformers builds some masks, a tensor has no storage of its own.
+        return type(value) in _PLAIN and not value.is_meta and not torch._C._functorch.is_batchedtensor(value)
 
 
 _WATCHED = {

@@ -6,12 +6,13 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from mmrl.modules import GRPO
+from mmrl.modules.training import TrainingModule
 from mmrl.planning.advice import advice
 from mmrl.planning.gpu import Device
 from mmrl.planning.ledger import GIB, Cost
 from mmrl.planning.step import simulate_step
 from mmrl.planning.workload import Workload, unlike
+from mmrl.policy.paths.choice import layer_types
 from mmrl.records.prompt import Prompt, PromptBatch
 from mmrl.samplers import NativeSampler, Sampler, VLLMSampler, VLLMServerSampler
 from mmrl.utils.errors import require
@@ -53,23 +54,32 @@ class Plan:
         }
 
 
-def make_plan(trainer: Trainer, module: GRPO, data: Any, workload: Workload, device: Device) -> Plan:
+def make_plan(trainer: Trainer, module: TrainingModule, data: Any, workload: Workload, device: Device) -> Plan:
     """Simulate a step on made-up data, of the sizes that a DataModule of mmrl's gives. This uses the module up."""
-    longest = module.sampling.max_new_tokens
+    longest, recorded = module.sampling.max_new_tokens, module.source.recorded
     length = workload.answer_tokens or longest
-    require(length <= longest, f"--answer_tokens is {length}, above --model.max_new_tokens, {longest}. Lower it.")
+    require(
+        recorded or length <= longest,
+        f"--answer_tokens is {length}, above --model.max_new_tokens, {longest}. Lower it.",
+    )
     sampler = module.sampler
     prompt = workload.prompt(replace(module.preparer, qwen_vl_utils=data.qwen_vl_utils), data.clip_reader)
+    if recorded:
+        prompt = workload.answered(prompt, module.preparer.adapter.tokenizer, length)
+        workload = replace(workload, answer_tokens=min(length, longest))  # validation still samples
     validates = data.sources["val"] is not None and trainer.limit_val_batches
     sizes = [data.batch_size, data.val_batch_size] if validates else [data.batch_size]
     batches = [PromptBatch(unlike(prompt, size), [], False) for size in sizes]
     phases = simulate_step(trainer, module, batches, workload, device)
+    answers = "a response" if recorded else f"{module.sampling.group_size} completions"
     assumed = (
         f"{data.batch_size} prompt{'s' * (data.batch_size > 1)} of {len(prompt):,} tokens{_media(prompt)}, "
-        f"each with {module.sampling.group_size} completions of {length:,}"
+        f"each with {answers} of {length:,}"
     )
     changes = list(advice(trainer, module, sampler, phases, device))
-    return Plan(phases, device, assumed, list(_not_run(module, sampler, device.capacity)), changes)
+    samples = "sample" in phases or "validate" in phases
+    not_run = _not_run(module, _not_sampled(sampler, device.capacity) if samples else None)
+    return Plan(phases, device, assumed, list(not_run), changes)
 
 
 def _media(prompt: Prompt) -> str:
@@ -77,22 +87,32 @@ def _media(prompt: Prompt) -> str:
     return f" ({vision:,} for {'a video' if prompt.sample.videos else 'an image'})" if vision else ""
 
 
-def _not_run(module: GRPO, sampler: Sampler, capacity: int) -> Iterator[str]:
-    yield "Micro-batches and updates of one shape: each ran once, and its figures were multiplied."
+def _not_sampled(sampler: Sampler, capacity: int) -> str:
     if isinstance(sampler, NativeSampler):
-        yield "Decoding: one token ran, and was multiplied. Its operations are those before compiling and CUDA graphs."
-    elif isinstance(sampler, VLLMSampler):
+        return "Decoding: one token ran, and was multiplied. Its operations are those before compiling and CUDA graphs."
+    if isinstance(sampler, VLLMSampler):
         share = sampler.gpu_memory_utilization * capacity / GIB
-        yield (
+        return (
             f"vLLM: its memory is taken to be its share of the GPU, {share:.1f} GiB, and its work is left out. "
             "To plan for a machine without vLLM, add --model.sampler native."
         )
-    elif isinstance(sampler, VLLMServerSampler):
-        yield "The vLLM server: only the gathering of weights for it is counted."
-    else:
-        yield f"The sampler {type(sampler).__name__}: neither its memory nor its work is counted."
-    yield "Rewards: a model that one of them keeps on the GPU is left out."
-    if not module.policy_options.freeze_vision:
+    if isinstance(sampler, VLLMServerSampler):
+        return "The vLLM server: only the gathering of weights for it is counted."
+    return f"The sampler {type(sampler).__name__}: neither its memory nor its work is counted."
+
+
+def _not_run(module: TrainingModule, sampling: str | None) -> Iterator[str]:
+    yield "Micro-batches and updates of one shape: each ran once, and its figures were multiplied."
+    if sampling:
+        yield sampling
+        yield "Rewards: a model that one of them keeps on the GPU is left out."
+    adapter = module.preparer.adapter
+    if "linear_attention" in layer_types(adapter.config):
+        yield (
+            "flash-linear-attention: recurrent layers are counted as transformers runs them without it, a chunk of "
+            "tokens at a time."
+        )
+    if adapter.reads_media and not module.policy_options.freeze_vision:
         yield (
             "Short completions: a micro-batch then holds more images, and training the vision encoder on them can take "
             "more memory. Try --answer_tokens 32 too."

@@ -8,6 +8,7 @@ from unittest.mock import patch
 from weakref import WeakKeyDictionary
 
 import torch
+from transformers import Cache
 
 from mmrl.planning.repeats import Repeats
 from mmrl.planning.workload import Workload
@@ -97,8 +98,15 @@ class _Native(_Dummy):
         length = self.workload.answer_tokens or sampling.max_new_tokens
 
         def step(batch: DecodeBatch) -> None:
-            self.repeats.once(("token", len(batch.completions), sampling.temperature), lambda: real_step(batch))
             lengths[batch] = lengths.get(batch, 1) + 1
+            cache, half = getattr(batch.decoder, "cache", None), length // 2 + 2
+            # transformers' cache grows. A step with all of it stands for the later half, so that the mean is right.
+            grown = isinstance(cache, Cache) and lengths[batch] >= half
+            if grown and lengths[batch] == half:
+                with self.repeats.ledger.apart():
+                    _grow(cache, length - 3)
+            key = ("token", len(batch.completions), sampling.temperature, grown)
+            self.repeats.once(key, lambda: real_step(batch))
             if lengths[batch] in (2, length):  # a completion runs to its length, whatever was sampled
                 with self.repeats.ledger.apart():
                     batch.feeding.fill_(lengths[batch] < length)
@@ -109,3 +117,11 @@ class _Native(_Dummy):
             completions = super().__call__(policy, prompts, sampling)
             completions.signals = {name: torch.zeros_like(completions.old_logp) for name in sampled.signals}
         return completions
+
+
+def _grow(cache: Any, tokens: int) -> None:
+    """Add so many tokens to each layer that has keys and values."""
+    for layer in cache.layers:
+        if (keys := getattr(layer, "keys", None)) is not None:
+            count = min(tokens, getattr(layer, "sliding_window", tokens))
+            layer.update(*(each.new_empty(*each.shape[:2], count, each.shape[3]) for each in (keys, layer.values)))

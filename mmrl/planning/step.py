@@ -1,5 +1,7 @@
 """Fits a module for one step on the simulated GPU, through Lightning and the module's own loop."""
 
+import inspect
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
@@ -13,12 +15,13 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
-from transformers import AutoModelForImageTextToText
+from transformers import PreTrainedModel
 
-from mmrl.modules import GRPO
+from mmrl.modules.training import TrainingModule
 from mmrl.planning.collectives import fake_process_group
 from mmrl.planning.gpu import Device, simulated
 from mmrl.planning.ledger import Cost, Ledger
+from mmrl.planning.recurrent import SCAN, RepeatedScan
 from mmrl.planning.repeats import Repeats
 from mmrl.planning.sampling import stand_in
 from mmrl.planning.workload import Workload
@@ -32,7 +35,7 @@ _PHASES = ("at_rest", "sample", "reference", "signals", "old_policy", "update", 
 
 
 def simulate_step(
-    trainer: Trainer, module: GRPO, batches: list[PromptBatch], workload: Workload, device: Device
+    trainer: Trainer, module: TrainingModule, batches: list[PromptBatch], workload: Workload, device: Device
 ) -> dict[str, Cost]:
     """The cost of each phase on one GPU, once the optimiser has its state.
 
@@ -58,9 +61,10 @@ def simulate_step(
         module.sampler = stand_in(module.sampler, workload, repeats, device.capacity)
         for runner in module.rewards._runners.values():
             stack.enter_context(patch.object(runner, "scores", _alternating))
-        stack.enter_context(patch.object(AutoModelForImageTextToText, "from_pretrained", partial(_weightless, module)))
+        stack.enter_context(patch.object(PreTrainedModel, "from_pretrained", classmethod(_weightless)))
         # Each rank has for this one what this one has for it.
         stack.enter_context(patch.object(Ranks, "_deliver", lambda _, values: values))
+        module.origin.changes = []  # a checkpoint or a PEFT folder changes only the weights' values
         module.policy_options.feature_cache_gb = 0  # it is in host memory, and serves only later epochs
         trainer.callbacks.append(_Instruments(repeats, stack))  # type: ignore[attr-defined]
         trainer.fit_loop.epoch_loop.max_steps = module.minibatches * module.passes
@@ -68,17 +72,19 @@ def simulate_step(
     phases = {name: ledger.phases[name] for name in _PHASES if name in ledger.phases}
     if not phases["old_policy"].flops:  # it only found that no pass is needed
         phases["update"].add(phases.pop("old_policy"))
+    if module.source.recorded:
+        phases["update"].add(phases.pop("sample"))
     return phases
 
 
-def _weightless(module: GRPO, name: str, dtype: torch.dtype | str, **_: Any) -> tuple[Any, dict[str, Any]]:
+def _weightless(cls: Any, name: str, config: Any, dtype: torch.dtype | str = "auto", **options: Any) -> Any:
     """In the place of ``from_pretrained``. Under FSDP, this is only the copy in host memory that rank 0 hands out."""
-    config = deepcopy(module.preparer.adapter.config)
+    kernels = {key: value for key, value in options.items() if key.endswith("_implementation") and value}
     with torch.device("meta"):
-        model = AutoModelForImageTextToText.from_config(config, dtype=None if dtype == "auto" else dtype)
+        model = cls._from_config(deepcopy(config), dtype=None if dtype == "auto" else dtype, **kernels)
     if dtype != "auto":
         model.to_empty(device=torch.device("cpu")).tie_weights()
-    return model, {"missing_keys": []}
+    return (model, defaultdict(list)) if options.get("output_loading_info") else model
 
 
 def _alternating(completions: Any) -> list[Score]:
@@ -104,6 +110,8 @@ class _Instruments(Callback):
         for policy in (module.policy, *module._references):
             self._wrap(policy, "score", partial(repeats.score, policy))
             self._wrap(policy, "divergence", partial(repeats.divergence, policy))
+        if hasattr(source := inspect.getmodule(type(module.policy.model)), SCAN):
+            self._wrap(source, SCAN, RepeatedScan(self.ledger))
         self._wrap(gradient, "accumulating", repeats.accumulating)
         self._wrap(module, "manual_backward", repeats.backward)
         collector, updater = module._collector, module._updater

@@ -13,7 +13,7 @@ from mmrl.policy.preparer import Preparer
 from mmrl.records.clip import Clip
 from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Rollouts, Sampling
-from mmrl.records.sample import Sample
+from mmrl.records.sample import Response, Sample
 from mmrl.utils.errors import at_least_one, require
 
 _WORDS = "Look at the picture and say what you see. First count the sides, then add them up: the answer is 12.\n"
@@ -25,7 +25,8 @@ class Workload:
 
     Attributes:
         media_size: The width and height of each prompt's one image, or of its video's frames, before the processor
-            resizes them. They shrink until the prompt is within its limit. None is text alone.
+            resizes them. They shrink until the prompt is within its limit. None is text alone, which a text-only model
+            always gets.
         text_tokens: A prompt's other tokens, the chat template's included.
         answer_tokens: The length of every completion. Default: the longest allowed.
     """
@@ -44,7 +45,7 @@ class Workload:
         fitted = False
         while True:
             text = preparer.adapter.tokenizer.decode((alphabet * words)[:words])
-            images, clips = self._media(scale, clip_reader)
+            images, clips = self._media(scale, clip_reader) if preparer.adapter.reads_media else ([], [])
             marks = [{"type": "image"}] * len(images) + [{"type": "video"}] * len(clips)
             sample = Sample([{"role": "user", "content": [*marks, {"type": "text", "text": text}]}], images, clips)
             prompt = preparer.adapter.prepare(sample, images, clips, preparer.qwen_vl_utils)
@@ -72,6 +73,12 @@ class Workload:
         shades = (255 - np.arange(count) % 255).astype(np.uint8)
         frames = np.broadcast_to(shades[:, None, None, None], (count, height, width, 3))
         return [], [Clip(frames, [frame / (reader.fps or 1) for frame in range(count)], reader.max_pixels)]
+
+    def answered(self, prompt: Prompt, tokenizer: Any, length: int) -> Prompt:
+        """The prompt with a recorded response of so many tokens."""
+        ids = [*(_alphabet(tokenizer) * length)[: length - 1], tokenizer.eos_token_id]
+        sample = replace(prompt.sample, responses=[Response(tokenizer.decode(ids[:-1]))])
+        return replace(prompt, sample=sample, responses=[torch.tensor(ids)])
 
     def completions(self, policy: Policy, prompts: Sequence[Prompt], sampling: Sampling) -> Rollouts:
         """A group of completions for each prompt, which differ and are all equally long."""

@@ -84,8 +84,9 @@ def test_a_gpu_recipe_trains_with_a_tiny_model_and_other_data(name, project, mmr
     monkeypatch.setitem(sys.modules, "vllm", None)
     records = [{**each, "problem_type": "numerical"} for each in read_jsonl(project / "data.jsonl")]
     write_jsonl(project / "typed.jsonl", records)
+    model = tiny({"geometry3k-qwen3": "qwen3_vl", "geometry3k-qwen35": "qwen3_5"}.get(name, "qwen2_5_vl"))
     words = [
-        f"--model.model_name {tiny()} --model.max_new_tokens 4 --model.val_samples 1 --model.group_size 2",
+        f"--model.model_name {model} --model.max_new_tokens 4 --model.val_samples 1 --model.group_size 2",
         '--model.processor_kwargs {"size":{"shortest_edge":3136,"longest_edge":12544}}',
         "--model.max_sampling_rounds 1 --model.rewards+ my_rewards.py:odd --model.pass_reward odd",
         "--model.bonuses [] --data.train typed.jsonl --data.val typed.jsonl --data.batch_size 4 --data.num_workers 0",

@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 from functools import cache
 from itertools import accumulate
 from pathlib import Path
@@ -7,12 +8,15 @@ from pathlib import Path
 import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
+from transformers import AutoConfig
 
 from mmrl.cli import main
 from mmrl.cli.recipes import recipes
+from mmrl.planning.recurrent import RepeatedScan
 from mmrl.planning.repeats import Repeats
 from tests.helpers import doc_commands, picture, write_jsonl
 from tests.shapes import save_shape
+from tests.tiny import ALL_FAMILIES, TEXT_MODELS
 
 GIB = 2**30
 FSDP = "--trainer.strategy fsdp --trainer.devices 8 --trainer.precision bf16-mixed"
@@ -20,9 +24,10 @@ SHORT = "--data.batch_size 2 --model.group_size 2 --model.max_new_tokens 40 --me
 
 
 @pytest.fixture(scope="module")
-def shape(tmp_path_factory):
-    """Gives a folder with a config and a processor, and no weights."""
-    return cache(lambda size: save_shape(size, tmp_path_factory.mktemp(size)))
+def shape(tiny, tmp_path_factory):
+    """Gives a folder with a config and a processor, and no weights. Or for a family, its tiny model."""
+    kinds = [*ALL_FAMILIES, *TEXT_MODELS]
+    return cache(lambda size: tiny(size) if size in kinds else save_shape(size, tmp_path_factory.mktemp(size)))
 
 
 @pytest.fixture
@@ -30,7 +35,8 @@ def plan(shape, capsys):
     """Gives the JSON of a plan, with the rest of what was printed as ``text``."""
 
     def run(words, size="small"):
-        main(["plan", "--json", *words.split(), "--model.model_name", shape(size)])
+        folder = shape(size) if isinstance(size, str) else size
+        main(["plan", "--json", *words.split(), "--model.model_name", str(folder)])
         printed = capsys.readouterr()
         return {**json.loads(printed.out), "text": printed.err}
 
@@ -52,7 +58,9 @@ def test_a_micro_batch_of_3b_takes_few_operations(plan):
 
 @pytest.mark.parametrize("recipe", [name for name in recipes() if "quickstart" not in name])
 def test_every_gpu_recipe_takes_under_70_gib(recipe, plan):
-    found = plan(f"--config {recipe}", re.search(r"model_name: .*?(\d+B)", recipes()[recipe].read_text())[1])
+    name = re.search(r"model_name: \S*?(Qwen3\S*?B|\d+B)", recipes()[recipe].read_text())[1]
+    one_update = "--data.batch_size 16 --model.minibatches 1" * name.startswith("Qwen3")  # of four, to save time
+    found = plan(f"--config {recipe} {one_update}", name)
     assert found["fits"]
     assert found["phases"]["at_rest"]["peak_gib"] < found["phases"]["update"]["peak_gib"] <= found["peak_gib"] < 70
 
@@ -96,6 +104,49 @@ def test_work_that_is_multiplied_costs_what_it_would_if_it_ran(options, plan, mo
     assert list(run) == list(multiplied)
     for name, figures in run.items():
         assert multiplied[name] == pytest.approx(figures, rel=0.02), name
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_so_does_a_recurrent_layers_scan(checkpointing, plan, monkeypatch):
+    words = f"{SHORT} --model.group_size 16 --model.kl_coef 0.1 --model.gradient_checkpointing {checkpointing}"
+    multiplied = plan(f"{words} --model.sampler vllm", "qwen3_5")["phases"]
+    monkeypatch.setattr(RepeatedScan, "__call__", lambda _, scan, *args, **options: scan(*args, **options))
+    run = plan(f"{words} --model.sampler vllm", "qwen3_5")["phases"]
+    for name in ("reference", "update"):
+        assert multiplied[name] == pytest.approx(run[name], rel=0.05), name
+
+
+def test_a_mixture_holds_all_its_experts_and_computes_with_the_chosen_ones(plan, tiny, tmp_path):
+    def update(**sizes):
+        config = AutoConfig.from_pretrained(shutil.copytree(tiny("qwen3_moe"), tmp_path, dirs_exist_ok=True))
+        config.update({"moe_intermediate_size": 4096, **sizes})
+        config.save_pretrained(tmp_path)
+        phases = plan(f"{SHORT} --model.loss_terms [RouterLoss]", tmp_path)["phases"]
+        return phases["at_rest"]["peak_gib"], phases["update"]["tflop"]
+
+    memory, work = update()
+    assert update(num_experts=8) == pytest.approx((2 * memory, work), rel=0.05)
+    assert update(num_experts_per_tok=4) == pytest.approx((memory, 2 * work), rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "assumed"),
+    [
+        ("gemma3", "--model VPPO", "132 tokens (4 for an image), each with 2 completions"),
+        ("qwen3_5_moe", "--model.sampler NativeSampler --model.sampler.replay_routing true", "(4 for an image)"),
+        ("llama", "", "2 prompts of 128 tokens, each"),
+    ],
+)
+def test_padded_and_text_only_models_are_planned(kind, options, assumed, plan):
+    found = plan(f"{options} {SHORT}", kind)
+    assert assumed in found["text"]
+    assert min(found["phases"][name]["tflop"] for name in ("sample", "update")) > 0
+
+
+def test_sft_samples_nothing(plan):
+    found = plan("--model SFT --media_size 56x56 --answer_tokens 600")
+    assert "each with a response of 600" in found["text"]
+    assert list(found["phases"]) == ["at_rest", "update", "optimizer"]
 
 
 def test_native_sampling_syncs_once_in_16_tokens(plan):
@@ -144,3 +195,9 @@ def test_bad_options_are_named(options, message, shape, mmrl):
     status, printed = mmrl("plan", "--model.model_name", shape("small"), *options.split())
     assert status == 1
     assert message in printed
+
+
+def test_a_run_that_starts_from_a_lora_checkpoint_is_planned(project, mmrl):
+    options = ["--config", "run.yaml", "--model.lora.rank", 2, "--data.val", "null", "--model.rewards", "[ExactAnswer]"]
+    assert mmrl("fit", *options, "--trainer.max_steps", 1)[0] == 0
+    assert "It fits" in mmrl("plan", *options, "--model.model_name", "runs/version_0/checkpoints/last.ckpt")[1]
