@@ -1,20 +1,41 @@
 """Supervised fine-tuning, the warm start of RL."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
+from PIL.Image import Image
 
 from mmrl.modules.training import TrainingModule
 from mmrl.objectives import LossTerm, TokenMean
 from mmrl.objectives.likelihood import CrossEntropy
 from mmrl.objectives.loss import Loss
 from mmrl.policy.preparer import Preparer
+from mmrl.records.clip import Clip
+from mmrl.records.prompt import Prompt
+from mmrl.records.sample import Sample
 from mmrl.scaling.lockstep import in_lockstep
 from mmrl.sources import Recorded
 from mmrl.training.collect import Batch
 from mmrl.training.precision import float32_by_default
-from mmrl.utils.errors import require
+from mmrl.utils.errors import RecordError, require
+
+
+def _only_rejected(sample: Sample) -> bool:
+    return {response.score for response in sample.responses} == {0}
+
+
+class _Demonstrations(Preparer):
+    """Unpaired preferences hold responses that are there as bad examples, which must not be learnt."""
+
+    def __call__(self, sample: Sample, images: Sequence[Image], clips: Sequence[Clip] = ()) -> Prompt:
+        if _only_rejected(sample):
+            raise RecordError(
+                f"{sample.where}: its label is false, so its response is not one to learn. Take such records out, "
+                "or leave them out with --data.on_bad_record skip."
+            )
+        return super().__call__(sample, images, clips)
 
 
 class SFT(TrainingModule):
@@ -46,13 +67,18 @@ class SFT(TrainingModule):
     def preparer(self) -> Preparer:
         return replace(super().preparer, responses="any")
 
+    @property
+    def train_preparer(self) -> Preparer:
+        return _Demonstrations(**vars(super().train_preparer))
+
     @torch.inference_mode(False)
     @torch.no_grad()
     @float32_by_default()
     def _evaluate(self, batch: Batch, stage: str) -> dict[str, Any]:
         outputs = super()._evaluate(batch, stage)
-        if (sampled := outputs["rollouts"]) and any(prompt.responses for prompt in sampled.prompts):
-            own = self.source.rollouts([prompt for prompt in sampled.prompts if not prompt.remote], self.policy)
+        prompts = outputs["rollouts"].prompts if outputs["rollouts"] else []
+        if prompts := [prompt for prompt in prompts if prompt.responses and not _only_rejected(prompt.sample)]:
+            own = self.source.rollouts([prompt for prompt in prompts if not prompt.remote], self.policy)
             with in_lockstep(self.policy, self.ranks):
                 self._evaluator.tally.mean(f"{stage}/loss", -self.policy.measure(own).logp[own.completion_mask])
             self.policy.forget_features()

@@ -109,6 +109,15 @@ def test_a_bad_response_is_named_and_can_be_skipped(tiny, responses, message):
         assert fit(SFT(tiny()), data=data(samples, on_bad_record="skip")).rollouts[0].texts == REPLIES
 
 
+def test_a_response_that_is_labelled_false_is_not_learnt(tiny):
+    samples = [*demonstrations(), replace(sample("odd one"), responses=[Response("Wrong.", 0.0)])]
+    module = SFT(tiny(), learning_rate=0, max_new_tokens=1)
+    with pytest.warns(UserWarning, match="odd one.*label is false"):
+        seen = fit(module, data=data(samples, samples, on_bad_record="skip"))
+    assert seen.rollouts[0].texts == REPLIES
+    assert module.trainer.callback_metrics["val/loss"] == pytest.approx(seen.metrics[0]["train/loss"], abs=1e-5)
+
+
 def test_reasoning_that_the_template_would_drop_is_kept_and_the_turn_is_closed(tiny):
     template = (
         "{% for m in messages %}{{ m.role }}: {{ m.content[0].text.split('</think>')[-1] }}\n{% endfor %}"
