@@ -3,6 +3,7 @@
 import json
 import math
 import mmap
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -17,6 +18,10 @@ METRICS = {"pass@1": "correct", "reward": "reward"}
 Line = dict[str, Any]
 # Its id, its reference answer, and how many records with both came before it.
 RecordKey = tuple[str, str, int]
+_SETTINGS = re.compile(
+    r"(val_samples|val_temperature|m\w+_new_tokens|rewards|pass_reward|processor_kwargs|chat_template_kwargs"
+    r"|prompt_template|system_prompt|num_frames|fps|max_frames|max_pixels|qwen_vl_utils)(\..+)?"
+)
 
 
 @dataclass
@@ -25,15 +30,21 @@ class Evaluation:
 
     Attributes:
         folder: Where it is logged.
+        step: When.
         score: Its pass@1, or its mean reward.
         wording: The options that reword its questions.
+        settings: The options that change a model's score on the same records.
         records: Each record's lines of ``completions.jsonl``. Empty if those do not add up to the score.
+        in_training: False if it is from ``validate`` or ``test``.
     """
 
     folder: Path
+    step: int
     score: float
     wording: tuple[Any, ...]
+    settings: Options
     records: dict[RecordKey, list[Line]] = field(default_factory=dict)
+    in_training: bool = False
 
     def same_records(self, other: "Evaluation") -> bool:
         """True too if either's records are not known."""
@@ -57,9 +68,11 @@ def read_evaluations(folder: Path, curves: Mapping[str, Any], options: Options, 
     for split in ("val", "test"):
         if f"{split}/{metric}" not in curves:
             continue
-        step = curves[f"{split}/{metric}"][0][-1]
+        logged = curves[f"{split}/{metric}"][0]
+        lines = _last_lines(folder / "completions.jsonl", split, logged[-1])
+        repeats = int((logged == logged[-1]).sum())  # as when no update came between two validations
         by_set = defaultdict(list)
-        for line in _last_lines(folder / "completions.jsonl", split, step):
+        for line in lines[len(lines) - len(lines) // repeats :]:
             by_set[line.get("set") or ""].append(line)
         for name in _set_names(options, split, metric, curves) or [""]:
             benchmark = f"{split}/{name}" if name else split
@@ -67,12 +80,18 @@ def read_evaluations(folder: Path, curves: Mapping[str, Any], options: Options, 
             wording = (
                 options.get(f"{scope}.{key}") for scope in scopes for key in ("prompt_template", "system_prompt")
             )
-            score = float(curves[f"{benchmark}/{metric}"][1][-1])
+            step, score = (float(each[-1]) for each in curves[f"{benchmark}/{metric}"])
             records = _by_record(by_set[name], options.get("model.val_samples") or 1)
-            found[benchmark] = Evaluation(
-                folder, score, tuple(wording), records if _scored(records, score, metric, options) else {}
-            )
+            records = records if _scored(records, score, metric, options) else {}
+            settings = _settings(options, ("model", *scopes))
+            found[benchmark] = Evaluation(folder, int(step), score, tuple(wording), settings, records)
     return found
+
+
+def _settings(options: Options, scopes: tuple[str, ...]) -> Options:
+    """A later scope, such as a set's, overrides an earlier one."""
+    named = ((key.removeprefix(f"{scope}."), value) for scope in scopes for key, value in options.items())
+    return {name: value for name, value in named if _SETTINGS.fullmatch(name)}
 
 
 def _set_names(options: Options, split: str, metric: str, curves: Mapping[str, Any]) -> list[str]:

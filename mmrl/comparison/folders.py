@@ -1,9 +1,11 @@
 """Finds run folders, and reads one."""
 
 import csv
+import json
 import os
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -29,6 +31,7 @@ class Run:
 
     Attributes:
         folder: As it was given.
+        made_in: The folder that its config had it write to, from which it may have been moved.
         options: Those that tell experiments apart.
         seed: None if it had none.
         name: Its ``run_name``.
@@ -37,9 +40,11 @@ class Run:
         evaluations: The last of each benchmark, by a name such as ``val`` or ``test/mmmu``.
         unfinished: Where it stopped, if that was before its end.
         continued_in: The other folders whose results it has taken.
+        rescored: The metrics of those that scored it, which stand in place of its curves' last values.
     """
 
     folder: Path
+    made_in: Path
     options: Options
     seed: int | None
     name: str | None
@@ -48,6 +53,7 @@ class Run:
     evaluations: dict[str, Evaluation]
     unfinished: str | None
     continued_in: list[Path] = field(default_factory=list)
+    rescored: dict[str, float] = field(default_factory=dict)
 
     @property
     def step(self) -> int:
@@ -73,7 +79,12 @@ def find_folders(paths: Sequence[Path]) -> list[Path]:
 
 
 def _walk(root: Path) -> Iterator[Path]:
+    seen = set()
     for here, folders, files in os.walk(root, followlinks=True):
+        if (real := os.path.realpath(here)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
         folders.sort(key=lambda name: re.sub(r"\d+", lambda number: number[0].zfill(12), name))
         is_run = "metrics.csv" in files or ("config.yaml" in files and Path(here).name.startswith("version_"))
         if is_run:
@@ -87,33 +98,47 @@ def read_run(folder: Path, metric: str) -> Run:
     curves = _read_metrics(folder / "metrics.csv")
     options, seed = options_of(config), config.get("seed_everything")
     checkpoint = config.get("ckpt_path")
-    if checkpoint == "last" and (folder / "scores.json").is_file():
-        checkpoint = _read_yaml(folder / "scores.json").get("checkpoint")
-    if not (checkpoint or _trains(curves)) and str(options.get("model.model_name")).endswith(".ckpt"):
+    if checkpoint in (None, "last"):  # the config of a requeued job names none either
+        checkpoint = _checkpoint_used(folder)
+    if not (checkpoint or _trains(curves)) and Path(str(options.get("model.model_name"))).suffix == ".ckpt":
         checkpoint = options.pop("model.model_name")
+    evaluations = read_evaluations(folder, curves, options, metric)
+    for each in evaluations.values():
+        each.in_training = _trains(curves)
+    root = config["trainer"].get("default_root_dir") or ""
     return Run(
         folder,
+        Path(str(root), str(config.get("run_name") or ""), folder.resolve().name),
         options,
         seed if type(seed) is int else None,
         config.get("run_name"),
         Path(checkpoint) if checkpoint else None,
         curves,
-        read_evaluations(folder, curves, options, metric),
+        evaluations,
         _unfinished(folder, options, curves),
     )
 
 
-def _read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        content = yaml.load(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-    except (OSError, yaml.YAMLError) as error:
-        raise MMRLError(f"{path} cannot be read ({brief(error)}).") from error
-    return content if isinstance(content, dict) else {}
+def trained_with(checkpoint: Path) -> Options:
+    """The options of the run that saved a checkpoint. Empty if its folder is not at hand."""
+    with suppress(MMRLError):
+        return options_of(_read_config(checkpoint.parent.parent / "config.yaml"))
+    return {}
+
+
+def _checkpoint_used(folder: Path) -> str | None:
+    with suppress(OSError, ValueError):
+        return json.loads((folder / "scores.json").read_bytes()).get("checkpoint")
+    return None
 
 
 def _read_config(path: Path) -> dict[str, Any]:
-    config = _read_yaml(path)
-    require(isinstance(config.get("model"), dict), f"{path} is not the config of a run.")
+    try:
+        config = yaml.load(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    except (OSError, yaml.YAMLError) as error:
+        raise MMRLError(f"{path} cannot be read ({brief(error)}).") from error
+    has_parts = isinstance(config, dict) and all(isinstance(config.get(part), dict) for part in ("model", "trainer"))
+    require(has_parts and "class_path" in config["model"], f"{path} is not the config of a run.")
     check_format(config.get("format_version", 1), str(path))
     return config
 

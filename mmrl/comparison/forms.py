@@ -104,5 +104,7 @@ def _caption(results: Results) -> str:
     }
     paired = [f"Δ is the difference from {results['baseline']}, paired by record."]
     first = f"{results['metric']} times 100, with 95% intervals over seeds and records."
+    if any(len(score["values"]) == 1 for score in scores):
+        first += " With one seed, an interval is over records alone."
     parts = [first, *paired * any("difference" in score for score in scores)] if scores else ["No run has a score."]
     return " ".join([*parts, *(f"{mark} {meaning}" for mark, meaning in _MARKS.items() if used[mark])])

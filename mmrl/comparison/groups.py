@@ -1,15 +1,16 @@
 """Joins the folders of one run, and groups the runs that differ only in their seed."""
 
+import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from pathlib import Path
 
 import numpy as np
 
-from mmrl.comparison.folders import Run
-from mmrl.comparison.options import Options, describe, differences, fingerprint
+from mmrl.comparison.folders import Run, trained_with
+from mmrl.comparison.options import Options, differences, fingerprint, names_of
 
 
 @dataclass
@@ -31,15 +32,19 @@ def group_runs(runs: Sequence[Run], notes: list[str]) -> list[Group]:
     """In the order of their first runs. Every run that is left out gets a note."""
     experiments = defaultdict(list)
     for run in _joined(runs, notes):
-        if not run.trains:  # the seeds of one experiment have folders that differ in their number
-            run.options["ckpt_path"] = re.sub(r"version_\d+", "version_*", str(run.checkpoint or "none"))
+        if not run.trains:
+            run.options |= _origin(run.checkpoint)
         experiments[fingerprint(run.options)].append(run)
     members = [_finished(_one_a_seed(each, notes), notes) for each in experiments.values()]
+    for each in members:
+        if len(each) > 1 and each[0].checkpoint and not each[0].trains and "ckpt_path.model" not in each[0].options:
+            folders = ", ".join(str(run.folder) for run in each)
+            notes.append(f"{folders} count as seeds of one experiment, but the runs that they scored were not found.")
     differing = differences([each[0].options for each in members])
     given = [each[0].name if len({run.name for run in each}) == 1 else None for each in members]
     names = [
-        name if name and given.count(name) == 1 else describe(options) or str(each[0].options["model"])
-        for name, options, each in zip(given, differing, members, strict=True)
+        name if name and given.count(name) == 1 else described or str(each[0].options["model"])
+        for name, described, each in zip(given, names_of(differing), members, strict=True)
     ]
     counts = Counter(names)
     names = [
@@ -48,14 +53,38 @@ def group_runs(runs: Sequence[Run], notes: list[str]) -> list[Group]:
     return [Group(*each) for each in zip(names, differing, members, strict=True)]
 
 
+def _origin(checkpoint: Path | None) -> Options:
+    """Seeds have folders that differ only in their number. So may two experiments, which their configs tell apart."""
+    if checkpoint is None:
+        return {"ckpt_path": "none"}
+    trained = {f"ckpt_path.{key}": value for key, value in trained_with(checkpoint).items()}
+    return {"ckpt_path": re.sub(r"version_\d+", "version_*", str(checkpoint)), **trained}
+
+
 def _joined(runs: Sequence[Run], notes: list[str]) -> list[Run]:
     """A folder that resumed another's checkpoint, or scored it, becomes part of that run."""
+    sources = {id(run): _source(run, runs) for run in runs if run.checkpoint}
+
+    def lineage(run: Run) -> list[int]:
+        line = [id(run)]
+        while (source := sources.get(line[-1])) and id(source) not in line:
+            line.append(id(source))
+        return line
+
     homes: dict[int, Run] = {}
-    for run in sorted(runs, key=lambda run: (not run.trains, run.step)):
-        source = _source(run, runs)
-        if source is None or (run.trains and _but_length(run) != _but_length(source)):
+    for run in sorted(runs, key=lambda run: (not run.trains, len(lineage(run)) * run.trains, run.step)):
+        source = sources.get(id(run))
+        home = homes.get(id(source), source)
+        if home is run or run.checkpoint is None:
             continue
-        home = homes[id(run)] = homes.get(id(source), source)
+        if home is None or (run.trains and _but_length(run) != _but_length(home)):
+            if run.trains:
+                notes.append(
+                    f"{run.folder} resumed {run.checkpoint}, whose run was not given or has other options. "
+                    "It counts as a run of its own."
+                )
+            continue
+        homes[id(run)] = home
         if run.trains:
             _resume(home, run)
         else:
@@ -64,21 +93,25 @@ def _joined(runs: Sequence[Run], notes: list[str]) -> list[Run]:
 
 
 def _source(run: Run, runs: Sequence[Run]) -> Run | None:
-    """The run that saved its checkpoint. Folders get moved, so the one whose path ends most alike is taken."""
-    if run.checkpoint is None:
-        return None
-    named = run.checkpoint.parent.parent.parts
+    """The run that saved its checkpoint, which may be itself. Of several whose paths fit, the nearest."""
+    assert run.checkpoint is not None
+    named = run.checkpoint.parent.parent
+    found = defaultdict(list)
+    for other in runs:
+        place = other.folder.resolve()
+        if other.trains and (
+            place == named.resolve() or _ends_alike(named, place) or _ends_alike(named, other.made_in)
+        ):
+            nearness = len(os.path.commonpath([place, run.folder.resolve()]))
+            found[named.is_absolute() and place == named.resolve(), nearness].append(other)
+    best = found[max(found)] if found else []
+    return best[0] if len(best) == 1 else None
 
-    def likeness(other: Run) -> int:
-        pairs = zip(reversed(other.folder.resolve().parts), reversed(named), strict=False)
-        return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
-    others = [other for other in runs if other is not run and other.trains]
-    best = max([1, *map(likeness, others)])
-    found = [other for other in others if likeness(other) == best]
-    # A bare version_N is shared by every experiment, so then the run must be a sibling with the same seed.
-    found = [each for each in found if best > 1 or (each.folder.parent, each.seed) == (run.folder.parent, run.seed)]
-    return found[0] if len(found) == 1 else None
+def _ends_alike(one: Path, other: Path) -> bool:
+    """Whether one is the other, seen from another working folder."""
+    first, second = ([part for part in reversed(each.parts) if part != ".."] for each in (one, other))
+    return bool(first) and len(second) > 1 and first[: len(second)] == second[: len(first)]
 
 
 def _but_length(run: Run) -> tuple[int | None, frozenset[tuple[str, str]]]:
@@ -100,6 +133,7 @@ def _take_scores(run: Run, scored: Run, notes: list[str]) -> None:
         notes.append(f"{scored.folder} scored {name} again, and stands in place of {run.evaluations[name].folder}.")
     run.evaluations |= scored.evaluations
     for name, (steps, values) in scored.curves.items():
+        run.rescored[name] = float(values[-1])
         if name not in run.curves:
             run.curves[name] = np.full_like(steps, run.step), values
     run.continued_in.append(scored.folder)

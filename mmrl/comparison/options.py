@@ -12,10 +12,11 @@ _INCIDENTAL = re.compile(
     r"seed_everything|run_name|ckpt_path|weights_only|format_version|verbose|data\.num_workers"
     r"|trainer\.(default_root_dir|logger(\..*)?|enable_\w+|log_every_n_steps|profiler)"
 )
-_BOOKKEEPING = re.compile(r"Checkpoint$|ProgressBar$|Monitor$")
+_BOOKKEEPING = re.compile(r"Checkpoint$|ProgressBar$|Monitor$|^CompletionsTable$")
 # A config of an earlier release lacks later options. They count as off, or else as these.
 ADDED_DEFAULTS: Options = {}
 _LONGEST_VALUE = 60
+_LONGEST_NAME = 100
 
 
 def options_of(config: Mapping[str, Any]) -> Options:
@@ -61,7 +62,8 @@ def _short(value: Any) -> Any:
 def _setting(options: Options, key: str) -> str | None:
     """An option's value in a form to compare, or None if it is off or at the default that it came with."""
     value = options.get(key)
-    if value is None or value is False or value == [] or value == ADDED_DEFAULTS.get(key):
+    is_off = (value is False or value == []) and "kwargs." not in key  # there, the default may be true
+    if value is None or is_off or value == ADDED_DEFAULTS.get(key):
         return None
     return json.dumps(float(value) if type(value) is int else value, sort_keys=True, default=str)
 
@@ -86,6 +88,24 @@ def _peers(experiments: Sequence[Options], key: str) -> list[Options]:
     while owner and not any(owner in each for each in having):
         owner = owner.rpartition(".")[0]
     return [each for each in experiments if any(each.get(owner) == other.get(owner) for other in having)]
+
+
+def names_of(differing: Sequence[Options]) -> list[str]:
+    """Names that would not fit in a table keep only enough options to tell them apart, the model's first."""
+    names = list(map(describe, differing))
+    if max(map(len, names)) <= _LONGEST_NAME:
+        return names
+
+    def kinds(keys: list[str]) -> int:
+        return len({tuple(_setting(each, key) for key in keys) for each in differing})
+
+    kept: list[str] = []
+    keys = dict.fromkeys(key for each in differing for key in each)
+    for key in sorted(keys, key=lambda key: (key != "model", "model." not in key, "data." not in key)):
+        if kinds([*kept, key]) > kinds(kept):
+            kept.append(key)
+    short = [describe({key: each[key] for key in kept if key in each}) for each in differing]
+    return [f"{own}, …" if own and own != name else own for own, name in zip(short, names, strict=True)]
 
 
 def describe(options: Options) -> str:

@@ -1,6 +1,6 @@
 """The comparison, as the JSON from which every other form is written."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +13,7 @@ from mmrl.comparison.evaluations import Evaluation, RecordKey, mean_score
 from mmrl.comparison.folders import Run, Series, find_folders, read_run
 from mmrl.comparison.groups import Group, group_runs
 from mmrl.comparison.intervals import Rates, margin, paired_margin, seed_margin
+from mmrl.comparison.options import describe, fingerprint
 from mmrl.utils.errors import MMRLError, require, suggestion
 from mmrl.utils.formats import FORMAT_VERSION
 
@@ -57,6 +58,7 @@ def compare(paths: Sequence[Path], baseline: str | None = None, metric: str = "p
     groups.insert(0, groups.pop(_baseline(groups, baseline)))
     names = list(dict.fromkeys(name for group in groups for run in group.runs for name in run.evaluations))
     cells = {name: _cells(name, groups, notes) for name in names}
+    notes += [note for name in names for note in _caveats(name, groups)]
     return {
         "format_version": FORMAT_VERSION,
         "metric": metric,
@@ -131,6 +133,21 @@ def _cells(name: str, groups: list[Group], notes: list[str]) -> list[_Cell | Non
     return cells
 
 
+def _caveats(name: str, groups: list[Group]) -> Iterator[str]:
+    """What a group's name does not say: that a score is stale, or that `test` or `validate` had other settings."""
+    first = None
+    for run in (run for group in groups for run in group.runs if name in run.evaluations):
+        own = run.evaluations[name]
+        if own.in_training:
+            if own.step < run.step and not run.unfinished:
+                yield f"{own.folder} last scored {name} at step {own.step:,}, and trained on to step {run.step:,}."
+            continue
+        first = first or own
+        if keys := sorted({key for key, _ in fingerprint(own.settings) ^ fingerprint(first.settings)}):
+            these, those = (describe({key: each.settings.get(key) for key in keys}) for each in (own, first))
+            yield f"{own.folder} scored {name} with {these}, and {first.folder} with {those}."
+
+
 def _commonest(evaluations: list[Evaluation]) -> list[Evaluation]:
     """The most that were on the same records."""
     kinds: list[list[Evaluation]] = []
@@ -183,9 +200,8 @@ def _spread(values: list[float]) -> dict[str, Any]:
 
 def _last_metrics(runs: list[Run]) -> dict[str, Any]:
     names = {name for run in runs for name in run.curves if not name.startswith("train/") and not name.endswith("_se")}
-    return {
-        name: _spread([float(run.curves[name][1][-1]) for run in runs if name in run.curves]) for name in sorted(names)
-    }
+    lasts = [{name: float(values[-1]) for name, (_, values) in run.curves.items()} | run.rescored for run in runs]
+    return {name: _spread([last[name] for last in lasts if name in last]) for name in sorted(names)}
 
 
 def _curves(runs: list[Run], benchmarks: list[str], metric: str) -> dict[str, Any]:

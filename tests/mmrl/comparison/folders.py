@@ -32,3 +32,12 @@ def write_run(folder, verdicts, seed=0, method="GRPO", steps=4, last=None, text=
     ]
     write_jsonl(folder / "completions.jsonl", lines)
     return folder
+
+
+def write_test(folder, verdicts, checkpoint, **options):
+    """What `mmrl test` leaves of a checkpoint that it was given as the model."""
+    write_run(folder, verdicts, model_name=str(checkpoint), **options)
+    (folder / "metrics.csv").write_text(f"step,test/pass@1\n4,{fmean(verdicts)}\n")
+    completions = folder / "completions.jsonl"
+    completions.write_text(completions.read_text().replace('"val"', '"test"'))
+    return folder

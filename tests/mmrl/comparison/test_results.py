@@ -104,7 +104,7 @@ def test_a_run_scored_on_other_records_is_named_and_never_paired(tmp_path):
 
 def test_a_resumed_run_is_one_run_and_a_repeated_seed_counts_once(tmp_path):
     write_run(tmp_path / "version_0", [0, 0], last=2)
-    later = write_run(tmp_path / "version_1", [1, 1], top={"ckpt_path": "moved/version_0/checkpoints/last.ckpt"})
+    later = write_run(tmp_path / "version_1", [1, 1], top={"ckpt_path": "version_0/checkpoints/last.ckpt"})
     (later / "metrics.csv").write_text("step,train/reward,val/pass@1\n3,30,\n4,40,\n4,,1\n")
     results = compare([tmp_path])
     (group,) = results["groups"]
