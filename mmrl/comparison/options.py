@@ -14,7 +14,7 @@ _INCIDENTAL = re.compile(
 )
 _BOOKKEEPING = re.compile(r"Checkpoint$|ProgressBar$|Monitor$|^CompletionsTable$")
 # A config of an earlier release lacks later options. They count as off, or else as these.
-ADDED_DEFAULTS: Options = {}
+ADDED_DEFAULTS: Options = {"prefill": True}
 _LONGEST_VALUE = 60
 _LONGEST_NAME = 100
 
@@ -62,8 +62,9 @@ def _short(value: Any) -> Any:
 def _setting(options: Options, key: str) -> str | None:
     """An option's value in a form to compare, or None if it is off or at the default that it came with."""
     value = options.get(key)
-    is_off = (value is False or value == []) and "kwargs." not in key  # there, the default may be true
-    if value is None or is_off or value == ADDED_DEFAULTS.get(key):
+    default = ADDED_DEFAULTS.get(key.rpartition(".")[2])
+    is_off = (value is False or value == []) and not default and "kwargs." not in key  # there, the default may be true
+    if value is None or is_off or value == default:
         return None
     return json.dumps(float(value) if type(value) is int else value, sort_keys=True, default=str)
 

@@ -126,3 +126,10 @@ def test_a_folder_that_cannot_be_read_is_named(tmp_path):
     assert all(part in note for part, note in zip(wanted, results["notes"], strict=True))
     assert results["groups"][0]["scores"]["val"]["values"] == [0.5, 1]
     json.dumps(results, allow_nan=False)
+
+
+def test_an_option_that_an_earlier_release_lacks_counts_as_its_default(tmp_path):
+    for seed, options in enumerate([{}, {"prefill": True}, {"prefill": False}]):
+        reward = {"class_path": "mmrl.rewards.FunctionReward", "init_args": options}
+        write_run(tmp_path / str(seed), [1, 0], seed, rewards=[reward])
+    assert [len(group["runs"]) for group in compare([tmp_path])["groups"]] == [2, 1]
