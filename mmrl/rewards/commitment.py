@@ -28,9 +28,11 @@ ANSWER_IS = (
     rf"(?: (?:to|for) (?:the|this|your) question| here| letter)?(?:,? {_ADVERB}{_IS}\b| ?[:=\n])"
     r"|答案(?:应该?)?(?:[是为选]| ?:)|选项[是为]|[故应]选"
 )
-_STATES = re.compile(
-    rf"(?:{ANSWER_IS}|\b(?:I|we)(?:'d|'ll| would| will)? (?:choose|pick|select|go with)|####|\banswer)"
-    rf"{_OPENERS}{{0,6}}{_ADVERB}(?:about |maybe |perhaps |either |that )?{_LABEL}{_OPENERS}{{0,4}}\Z",
+_UP_TO_IT = rf"{_OPENERS}{{0,6}}{_ADVERB}(?:about |maybe |perhaps |either |that )?{_LABEL}{_OPENERS}{{0,4}}\Z"
+_STATES = re.compile(rf"(?:{ANSWER_IS}|####|\banswer){_UP_TO_IT}", re.IGNORECASE)
+_CHOOSES = re.compile(rf"\b(?:I|we)(?:'d|'ll| would| will)? (?:choose|pick|select|go with){_UP_TO_IT}", re.IGNORECASE)
+_HEADS_WORKING = re.compile(
+    rf"\b(?:(?:to \w+ the|each) (?:\w+ )?(?:answer|option|choice)|answer (?:option|choice)s):?\n{_UP_TO_IT}",
     re.IGNORECASE,
 )
 _CLOSERS = r"""[)\]"' ]{0,4}"""
@@ -77,6 +79,12 @@ DOUBTS = _words(
     r"|unless|alternatively|otherwise|suppose|assuming|(?:many|some|others) (?:would )?(?:say|think)|so far|"
     r"(?:one|first|another|wild|random) (?:guess|possibility)",
     "可能|也许|或许",
+)
+_UNSURE = _words("maybe|perhaps|possibly|might")
+_FULL_WORD = re.compile(
+    r"\b(?!(?:an?|the|i[st]|are|was|be|to|as|of|for|with|that|this|equals?|answers?|options?|choices?|correct|right"
+    r"|final|[a-z]+ly)\b)[a-z0-9]+|(?:(?![的是为答案选项])[\u4e00-\u9fff]){1,2}",
+    re.IGNORECASE,
 )
 _BOUND = re.compile(
     r"(?:\b(?:at least|at most|(?:more|less|\w+er) than|up to|above|below|exceeds?|between|anything but|all but"
@@ -256,15 +264,20 @@ def committed(text: str, mentions: Sequence[Mention]) -> list[Mention]:
 
 def contradicts(text: str, mentions: Sequence[Mention], values: set[Hashable]) -> bool:
     """Whether the text around a box or an answer element states another answer, and does not correct it."""
+    worked = any("=" in text[mention.start : mention.end] for mention in mentions)  # a step, and then its result
     text = _hide(text, mentions)
     claims = _claims(text, mentions)
     standing = _since_correction(text, [claim for claim in claims if not claim.denied])
     given = max((claim.end for claim in standing if claim.values & values), default=len(text))
-    if _is_swapped(standing) or _keeps_another_open(claims, given, values):
+    if (_is_swapped(standing) and not worked) or _keeps_another_open(claims, given, values):
         return True
     return any(
         not claim.values <= values
-        and (claim.force == _Force.STATED or claim.values & values or (claim.offered and claim.start >= given))
+        and (
+            claim.force == _Force.STATED
+            or (claim.values & values and claim.end == given)
+            or (claim.offered and claim.start >= given)
+        )
         for claim in standing
     )
 
@@ -274,6 +287,17 @@ def is_firm(before: str, after: str) -> bool:
     clause = _clause(before[-_WINDOW:])
     weakened = _denies(clause) or DOUBTS.search(clause) or _REJECTS.match(after) or _LEAVES_OPEN.match(after)
     return not (weakened or RETRACTS.search(after) or _GIVES_UP.search(after))
+
+
+def bearing_on_mark(before: str) -> str:
+    """The tidy words before a box or an answer element, unless what they deny or suppose is something else.
+
+    Working is full of such words, as in "without tax she pays". They reach past one word of substance, and no further.
+    """
+    clause = _clause(before[-_WINDOW:])
+    last = max((match.end() for words in (NEGATES, DOUBTS) for match in words.finditer(clause)), default=0)
+    reaches = len(_FULL_WORD.findall(clause, last)) < 2 or _DENIES_A_CLAIM.search(clause) or _UNSURE.search(clause)
+    return before if reaches else ""
 
 
 def _keeps_another_open(claims: list[_Claim], end: int, values: set[Hashable]) -> bool:
@@ -324,7 +348,9 @@ def _claim(text: str, mentions: list[Mention], first: bool) -> _Claim:
     clause = _clause(before)
     ends_clause = bool(_STANDS_APART.match(after))
     alone = ends_clause and _LINE_START.search(before) is not None
-    if _STATES.search(before) or _APPROVES.match(after):
+    chosen = (ends_clause or mentions[0].label) and _CHOOSES.search(before)  # not "we pick 3 rows"
+    heading = _HEADS_WORKING.search(before) or (before.endswith("# ") and re.match(r"[.:)] \w", after))
+    if chosen or (_STATES.search(before) and not heading) or _APPROVES.match(after):
         force = _Force.STATED
     elif alone or (first and _EXPLAINED.match(after)):
         force = _Force.APART

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from mmrl.records.sample import Sample
 from mmrl.rewards.base import Completion
-from mmrl.rewards.commitment import ANSWER_IS, RETRACTS, Mention, committed, contradicts, is_firm
+from mmrl.rewards.commitment import ANSWER_IS, RETRACTS, Mention, bearing_on_mark, committed, contradicts, is_firm
 from mmrl.rewards.markup import BOX, braced, plain, tidy, unstyled
 
 _BOX = "\\boxed{"
@@ -208,7 +208,7 @@ def _marked(text: str, spans: list[Span]) -> list[str]:
     for place, (_, start, end, _) in enumerate(spans[first:], first):
         # An "or" between two marks is left to the grader: x = 2 or x = 3 is one answer.
         after = "" if place < len(spans) - 1 and _OR.fullmatch(gaps[place + 1].strip(", ")) else gaps[place + 1]
-        if not is_firm(gaps[place], after) or (place == first and _OR_BEFORE.search(gaps[place][-8:])):
+        if not is_firm(bearing_on_mark(gaps[place]), after) or (place == first and _OR_BEFORE.search(gaps[place][-8:])):
             return []
         answers.setdefault(plain(text[start:end]), text[start:end].strip())
     return list(answers.values())

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Hashable
+from typing import Any
 
 from mmrl.rewards.commitment import Mention
 from mmrl.rewards.markup import plain
@@ -154,10 +155,16 @@ def same_formula(reference: str, answer: str) -> bool:
     # math-verify's own removal of units would take the t off 2t.
     cleaning = NormalizationConfig(basic_latex=True, units=False, malformed_operators=True, nits=True, boxed="all")
     config = [LatexExtractionConfig(boxed_match_priority=0, normalization_config=cleaning)]
-    expected, found = (
-        parse(f"\\boxed{{{text.replace('°', '')}{'%' * (its_unit == '%')}}}", config, parsing_timeout=None)
-        for text, its_unit in [(reference, reference_unit), (answer, unit)]
-    )
+
+    def read(text: str, its_unit: str = "") -> list[Any]:
+        return parse(f"\\boxed{{{text.replace('°', '')}{'%' * (its_unit == '%')}}}", config, parsing_timeout=None)
+
+    expected, found = read(reference, reference_unit), read(answer, unit)
+    # An exact value may be followed by its decimals, where math-verify would read only those.
+    if "=" in answer and (decimals := re.fullmatch(r"-?\d+\.(\d+)", sides[1])):
+        exact = read(answer.split("=")[-2])
+        if verify(exact, read(sides[1]), float_rounding=len(decimals[1]), timeout_seconds=None):
+            found = [*found, *exact]
     # It rounds to six places, at which all small numbers are equal.
     small = any(re.search(r"0\.000|10\^\{?-", side) for side in sides)
     return bool(verify(expected, found, float_rounding=30 if small else 6, timeout_seconds=None))

@@ -12,7 +12,7 @@ _SAME_SIGN = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | str.maket
 # Stars between two operands, as in 2**3 or 2 * 3, are arithmetic.
 _BOLD = re.compile(r"(?<![0-9a-z)])\*\*|\*\*(?![0-9a-z(])|`|</?(?:b|strong|em|u)>|(?<!\w)__|__(?!\w)")
 _ITALIC = re.compile(r"(?<![\w*)}])([*_])(?=\S)([^*_\n]{1,200})(?<=\S)\1(?![\w*])")
-_MATH_MODE = re.compile(r"(?<!\\)\\[()\[\]]|\\?\$|\\(?:left|right|displaystyle)(?![a-z])|\\!")
+_MATH_MODE = re.compile(r"(?<!\\)\\[()\[\]]|\\?\$|\\(?:left|right|displaystyle)(?![a-z])|\\!|(?<=\d)\\,(?=\d{3}\b)")
 _SPACE = re.compile(r"(?<!\\)\\(?:[,;: ]|q?quad)|(?<=[\d}])~(?=\\|[A-Za-z ])")
 
 

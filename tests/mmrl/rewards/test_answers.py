@@ -101,6 +101,14 @@ FIRM = lines(r"""
     The answer is {0}. Let me know if you need anything else.
     The answer is {0}. Would you like to see the steps?
     The answer is \boxed{{{0}}}. Wait, let me check it again. Yes, it holds.⏎⏎Final answer: \boxed{{{0}}}
+    Without the top row she gets \boxed{{{0}}}.
+    The one for those who like either tea or coffee is \boxed{{{0}}}.
+    Assuming a constant speed we get \boxed{{{0}}}.
+    There isn't any other left⏎<answer>{0}</answer>
+    因此,不能被整除的数有 \boxed{{{0}}}
+    We have {1}, {0} and {2}. The middle one is \boxed{{{0}}}.
+    Look at the answer choices:⏎- {1}: too early⏎- {0}: at the end⏎- {2}: unseen⏎⏎**Answer: {0}**
+    To determine the correct answer:⏎{1} comes first.⏎Therefore, the correct answer is {0}.
     <answer>{0}</answer><answer>{0}</answer>
     {{"answer": "{0}"}}
     答案是{0}。
@@ -173,6 +181,12 @@ WEAK = lines(r"""
     \boxed{{{0}}}, but it could also be {1}.
     It is not \boxed{{{0}}}.
     Perhaps \boxed{{{0}}}
+    Perhaps the last thing shown is \boxed{{{0}}}
+    It does not seem to be equal to \boxed{{{0}}}.
+    I would not go with option \boxed{{{0}}}.
+    I don't think the last thing shown is \boxed{{{0}}}.
+    If the correct answer is \boxed{{{0}}}, the picture makes no sense.
+    The answer is not:⏎\boxed{{{0}}}
     \boxed{{{0}}} is wrong.
     The answer is {1}. \boxed{{{0}}}
     \boxed{{{0}}} The answer is {1}.
@@ -377,6 +391,9 @@ QUANTITIES = rows(r"""
     1e-7 ¦ 0.0000001 ¦ 0.0000002
     $1,200.50 ¦ 1200.5 ¦ 1
     1{,}000 ¦ 1000 ¦ 1
+    \boxed{10\,080} ¦ 10080 ¦ 800
+    #### 1. Rows⏎There are 3 of 4.⏎#### 2. Total⏎The answer is 12. ¦ 12 ¦ 2
+    First we pick 3 rows. Each has 4.⏎The answer is 12. ¦ 12 ¦ 3
     １２ ¦ 12 ¦ 1
     50% ¦ 0.5 ¦ 5
     50 percent ¦ 50% ¦ 50 kg
@@ -436,6 +453,10 @@ FORMULAS = rows(r"""
     \boxed{12 \text{ apples}} ¦ 12 ¦ 13
     \boxed{\text{(C)}} ¦ C ¦ B
     The answer is $\boxed{2\sqrt{3}} \approx 3.46$. ¦ \sqrt{12} ¦ 3
+    \boxed{\frac{\sqrt{3}}{3} \approx 0.577} ¦ \frac{1}{\sqrt{3}} ¦ 3
+    The answer is 2π ≈ 6.28 cm. ¦ 2\pi ¦ 2
+    \boxed{5 \approx 7.5} ¦ 7.5 ¦ 5
+    We need⏎\[ 2x + 3 = 4 \]⏎Thus⏎\[ \boxed{\dfrac{1}{2}} \] ¦ 0.5 ¦ 4
     \boxed{a} ¦ a ¦ b
     \boxed{30^\circ, 60^\circ} ¦ 30, 60 ¦ 30
     \boxed{\$18.90} ¦ 18.9 ¦ 18
