@@ -4,12 +4,15 @@ import fcntl
 import json
 import mmap
 import os
+import shutil
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.utilities import rank_zero_info
 
 from mmrl.utils.errors import ConfigError
 from mmrl.utils.files import atomic_write
@@ -72,9 +75,13 @@ class RunFolder(Callback):
             temporary.write_text(self.config, "utf-8")
 
     def _rewind(self, step: int) -> None:
-        """Drop what was logged after the checkpoint, which is about to be logged again."""
-        metrics = self.logger.experiment
-        rows = [row for row in metrics.read() if int(row["step"]) <= step]
+        """Set aside what was logged after the checkpoint, which is about to be logged again."""
+        metrics, aside = self.logger.experiment, Path(self.logger.log_dir, "superseded", time.strftime("%Y%m%d-%H%M%S"))
+        every_row = metrics.read()
+        rows = [row for row in every_row if int(row["step"]) <= step]
+        if len(rows) < len(every_row):
+            aside.mkdir(parents=True, exist_ok=True)
+            shutil.copy(metrics.path, aside)
         metrics.write(rows)
         last = [name for row in rows if int(row["step"]) == step for name, value in row.items() if value]
         validated = any(name.startswith("val/") for name in last)
@@ -84,11 +91,13 @@ class RunFolder(Callback):
             return logged < step or (logged == step and (validated or line.get("split") == "train"))
 
         for name in ("completions.jsonl", "skipped.jsonl"):
-            _cut_tail(Path(self.logger.log_dir, name), stands)
+            _cut_tail(Path(self.logger.log_dir, name), stands, aside)
+        if aside.is_dir():
+            rank_zero_info(f"What was logged after the checkpoint of step {step} is now in {aside}.")
 
 
-def _cut_tail(path: Path, stands: Callable[[dict[str, Any]], bool]) -> None:
-    """Truncate a file of JSON lines after the last that stands. It may be gigabytes, so it is read from the end."""
+def _cut_tail(path: Path, stands: Callable[[dict[str, Any]], bool], aside: Path) -> None:
+    """Move a file's JSON lines after the last that stands. It may be gigabytes, so it is read from the end."""
     if not path.is_file() or not path.stat().st_size:
         return
     with path.open("rb+") as file:
@@ -100,4 +109,9 @@ def _cut_tail(path: Path, stands: Callable[[dict[str, Any]], bool]) -> None:
                     if stands(json.loads(data[start:end])):
                         break
                 end = start
-        file.truncate(end)
+        if end < path.stat().st_size:
+            aside.mkdir(parents=True, exist_ok=True)
+            with (aside / path.name).open("wb") as copy:
+                file.seek(end)
+                shutil.copyfileobj(file, copy)
+            file.truncate(end)

@@ -29,7 +29,12 @@ def test_each_seed_of_a_named_run_has_its_own_folder_and_goes_on_there(project, 
     fit("--seed_everything 1")
     assert read_jsonl(root / "version_0/completions.jsonl") != read_jsonl(root / "version_1/completions.jsonl")
     fit("--seed_everything 1")  # finished already
+    older = (root / "version_0/checkpoints/last.ckpt").read_bytes()
+    assert "superseded" not in fit("--seed_everything 0 --trainer.max_steps 2")
+    (root / "version_0/checkpoints/last.ckpt").write_bytes(older)
     fit("--seed_everything 0 --trainer.max_steps 2")
+    (aside,) = root.glob("version_0/superseded/*")
+    assert (steps(aside), {line["step"] for line in read_jsonl(aside / "completions.jsonl")}) == ([1, 2], {2})
     assert {folder.name: steps(folder) for folder in root.iterdir()} == {"version_0": [1, 2], "version_1": [1]}
     config = yaml.safe_load((root / "version_0/config.yaml").read_text())
     assert (config["run_name"], config["trainer"]["max_steps"]) == ("1e-3", 2)
