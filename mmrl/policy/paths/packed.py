@@ -36,6 +36,10 @@ class SharedPrefixPath(LanguageModelPath):
         super().__init__(model, vision_encoder)
         self.budget = budget
         self.recompute = recompute
+        # Where grouped_mm syncs, "auto" would pass the check of CUDA graphs on its few rows, and in a real batch's
+        # graph copy an expert's weights for each token and choice. This way the check sees the sync.
+        if getattr(self.language_model.config, "_experts_implementation", None) == "auto":
+            self.language_model.set_experts_implementation("grouped_mm")
 
     def states(self, groups: Sequence[Group], similarity: bool) -> tuple[Tensor, Tensor | None]:
         row = pack(groups, feed_last_token=similarity, device=self.model.device)

@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+from transformers.integrations import moe
 
 from mmrl.policy import vocabulary
 from mmrl.policy.policy import ENTROPY, SIMILARITY
 from mmrl.records.rollouts import Sampling
+from mmrl.samplers import NativeSampler
 from tests.helpers import (
     SMALL_TILES,
     SMOLVLM2,
@@ -13,6 +15,7 @@ from tests.helpers import (
     mixed_samples,
     prepare,
     random_answers,
+    sample,
 )
 from tests.mmrl.policy.equality import assert_paths_agree
 from tests.mmrl.policy.oracle import Oracle
@@ -111,3 +114,13 @@ def test_casting_to_bf16_keeps_the_rotary_frequencies_exact(family):
     policy.to(torch.bfloat16)
     assert policy.model.dtype == torch.bfloat16
     assert torch.equal(policy.model.get_decoder().rotary_emb.inv_freq, before)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_vl_moe", "qwen3_moe"])
+def test_decoding_never_copies_an_expert_for_each_token(tiny, kind, monkeypatch):
+    # What transformers answers while a CUDA graph is captured, except for bf16 on Hopper and Blackwell.
+    monkeypatch.setattr(moe, "get_best_experts_implementation", lambda *_: "batched_mm", raising=False)
+    monkeypatch.setattr(moe, "batched_mm_experts_forward", lambda *_: pytest.fail("It copied the experts."))
+    policy = make_policy(tiny(kind))
+    rollouts = NativeSampler()(policy, prepare(policy, [sample("Go on.")]), Sampling(2, 1.0, 3, 3))
+    assert rollouts.lengths.tolist() == [3, 3]
