@@ -495,6 +495,23 @@ def test_a_run_in_bf16_samples_and_learns_by_flash_attention_alone(second, for_f
     assert metrics["train/sampler_gap"] < 0.05
 
 
+def train_experts_in_bf16(device, model, precision):
+    options = {"lora": LoRA(2, targets=["q_proj", "experts"])} if precision == "bf16-true" else {}
+    options |= {"sampler": NativeSampler(replay_routing=True), "loss_terms": [objectives.RouterLoss()]}
+    options |= {"speedups": Speedups(varlen_attention=False), "gradient_checkpointing": True}
+    recorder, module = Recorder(), make_module(modules.GRPO, model, group_size=2, max_new_tokens=3, **options)
+    trainer_on(device, precision, max_steps=1, callbacks=[recorder]).fit(module, batch(video=False))
+    return recorder.metrics[0]
+
+
+@pytest.mark.parametrize(("kind", "precision"), [("qwen3_vl_moe", "bf16-true"), ("qwen3_5_moe", "bf16-mixed")])
+def test_experts_are_replayed_and_counted_in_bf16_on_the_packed_and_the_padded_path(second, tiny, kind, precision):
+    metrics = second(train_experts_in_bf16, tiny(kind), precision)
+    assert metrics["train/grad_norm"] > 0.1  # more than the router loss gives
+    assert metrics["train/sampler_gap"] < 0.05
+    assert 1.9 < metrics["train/router_loss"] < 4  # 2 if even, and 4 if all tokens choose alike
+
+
 def decode(device, model):
     """Completions that end at different times, and how much more often the host waits for them than for one token."""
     policy = make_policy(model, feature_cache_gb=0).to(device)
