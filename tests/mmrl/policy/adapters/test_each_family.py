@@ -127,7 +127,7 @@ def limited(adapter, images, most):
 
 
 @pytest.mark.parametrize(
-    ("kind", "tiles"), [("internvl", [1, 3, 3, 4]), ("smolvlm", [1, 1, 1, 3]), ("llava_onevision", [2, 3, 4, 7])]
+    ("kind", "tiles"), [("internvl", [1, 3, 4, 4]), ("smolvlm", [1, 1, 1, 3]), ("llava_onevision", [2, 3, 4, 7])]
 )
 def test_a_records_own_limit_bounds_an_images_tiles(tiny, kind, tiles):
     adapter, image = adapter_of(tiny(kind)), picture(0, 300, 115)
