@@ -10,8 +10,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import transformers
 from lightning.pytorch import Callback, Trainer
 from mmrl.datamodules import ImageDataModule
+from packaging.version import Version
 from PIL import Image
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
@@ -26,6 +28,7 @@ from mmrl.rewards import Reward
 ROOT = Path(__file__).parents[1]
 SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 SMALL_TILES = {"do_image_splitting": False, "size": {"longest_edge": 128}, "max_image_size": {"longest_edge": 128}}
+OLD_TRANSFORMERS = Version(transformers.__version__) < Version("5.27")
 
 
 def shared(name):

@@ -19,6 +19,7 @@ from mmrl.samplers import NativeSampler
 from mmrl.signals.views import BlackenedPatches
 from mmrl.utils.errors import ConfigError
 from tests.helpers import (
+    OLD_TRANSFORMERS,
     doc_examples,
     fit,
     flat,
@@ -155,6 +156,8 @@ def other_model(kind):
 
 @pytest.mark.parametrize("kind", OTHERS)
 def test_any_family_can_be_forced_and_keeps_its_own_weights(kind):
+    if OLD_TRANSFORMERS and kind in ("glm4_moe", "deepseek_v2", "llama4_text"):
+        pytest.skip("this release of transformers does not report these routers")
     model, seen = other_model(kind), []
     routers, ids = find_routers(model), torch.arange(1, 21)[None]
     assert has_experts(model.config)

@@ -10,7 +10,17 @@ from transformers import AutoProcessor
 from mmrl.policy.loading import load_adapter
 from mmrl.signals.views import BlackenedPatches
 from mmrl.utils.errors import ConfigError, MMRLError, RecordError
-from tests.helpers import clip, flat, make_policy, picture, prepare, random_answers, relative_error, sample
+from tests.helpers import (
+    OLD_TRANSFORMERS,
+    clip,
+    flat,
+    make_policy,
+    picture,
+    prepare,
+    random_answers,
+    relative_error,
+    sample,
+)
 from tests.mmrl.policy.oracle import Oracle
 from tests.tiny import VIDEO_FAMILIES
 
@@ -34,6 +44,8 @@ def own_log_probs(oracle, inputs, completion, banned):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_ids_log_probs_and_gradients_are_those_of_transformers_alone(tiny, kind):
+    # After a video that is longer than it is wide, older releases give the text positions that the video has used.
+    frames = 4 if OLD_TRANSFORMERS else 6
     samples = [
         sample("Wide.", [picture(0, 150, 40)]),
         sample("Large enough for its grid to be scaled down.", [picture(1, 90, 100)]),
@@ -45,7 +57,7 @@ def test_ids_log_probs_and_gradients_are_those_of_transformers_alone(tiny, kind)
             [picture(5, 40, 90)] * (kind != "glm4v"),
             videos=[clip(0, 4, 96, 64, interval=1.3)],
         ),
-        sample("Two videos.", videos=[clip(1, 6, 150, 90), clip(2, 6, interval=2.0)]),
+        sample("Two videos.", videos=[clip(1, frames, 150, 90), clip(2, frames, interval=2.0)]),
     ]
     policy, oracle = make_policy(tiny(kind), freeze_vision=False), Oracle(tiny(kind))
     rollouts = random_answers(prepare(policy, samples), [[5, 1], [3], [2, 7], [4], [3, 2], [6]])
