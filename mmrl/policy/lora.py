@@ -112,10 +112,11 @@ def merged_weights(model: nn.Module, dtype: torch.dtype | None = None) -> Iterat
         rows = local(weights[name])
         if layer := layers.get(name):
             down = next(factors).float()
+            add: Any = torch.baddbmm if rows.ndim == 3 else torch.addmm
             if rows.ndim == 3:
-                add, (left, right) = torch.baddbmm, _own_experts(layer, next(factors), down, weights[name])
+                left, right = _own_experts(layer, next(factors), down, weights[name])
             else:
-                add, left, right = torch.addmm, local(layer.lora_B[_ADAPTER].weight.detach()), down
+                left, right = local(layer.lora_B[_ADAPTER].weight.detach()), down
             with torch.autocast(down.device.type, enabled=False):
                 rows = add(rows.to(down), left.to(down), right.to(down), alpha=layer.scaling[_ADAPTER]).to(rows.dtype)
         return rows.to(dtype or rows.dtype)

@@ -50,12 +50,13 @@ def find_routers(model: Any) -> list[Router]:
     """The language model's modules whose output transformers gives as ``router_logits``. A dense model has none."""
     decoder = model.get_decoder()
     recorders = (getattr(module, "_can_record_outputs", None) or {} for module in decoder.modules())
-    declared = next((each["router_logits"] for each in recorders if "router_logits" in each), [])
+    declared: Any = next((each["router_logits"] for each in recorders if "router_logits" in each), [])
     found = []
     for recorder in declared if isinstance(declared, list) else [declared]:
-        kind, place = getattr(recorder, "target_class", recorder), getattr(recorder, "layer_name", None) or ""
+        kind: Any = getattr(recorder, "target_class", recorder)
+        place = getattr(recorder, "layer_name", None) or ""
         for name, module in decoder.named_modules():
-            if isinstance(kind, type) and isinstance(module, kind) and place in f".{name}":
+            if isinstance(kind, type) and issubclass(type(module), kind) and place in f".{name}":
                 layer = next((int(part) for part in name.split(".") if part.isdigit()), 0)
                 widths = [len(w) for key, w in module.named_parameters() if w.ndim == 2 and "lora_" not in key]
                 experts = getattr(module, "num_experts", None) or (widths or [0])[-1]

@@ -45,7 +45,7 @@ def limited_clip(clip: Clip, cell: int) -> Clip:
     if size == size_of(clip):
         return clip
     frames = [Image.fromarray(frame).resize(size, Image.Resampling.BICUBIC) for frame in clip.frames]
-    return replace(clip, frames=np.stack(frames))
+    return replace(clip, frames=np.stack(list(map(np.asarray, frames))))
 
 
 def _limited_size(size: tuple[int, int], options: Mapping[str, Any], cell: int) -> tuple[int, int]:

@@ -79,7 +79,8 @@ class PaddedBatch:
     def meter(self, device: torch.device) -> SimilarityMeter:
         """One that is ready for a pass over this batch."""
         meter, rows = SimilarityMeter(len(self.ids)), torch.arange(len(self.ids))[:, None]
-        meter.start(*(torch.where(mask, rows, -1).flatten() for mask in (self.vision, self.completion)), device)
+        vision_of, completion_of = (torch.where(mask, rows, -1).flatten() for mask in (self.vision, self.completion))
+        meter.start(vision_of, completion_of, device)
         return meter
 
 
