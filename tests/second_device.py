@@ -38,7 +38,7 @@ _FACTORIES = "empty empty_strided arange full zeros ones eye linspace scalar_ten
 _AUTOCAST_LOWER = "linear matmul mm bmm addmm baddbmm mv einsum conv2d conv3d scaled_dot_product_attention"
 _AUTOCAST_FLOAT = "softmax log_softmax layer_norm sum cumsum logsumexp exp expm1 log log1p pow reciprocal rsqrt"
 # CUDA's histc takes integers too, as mixtures of experts need.
-_KERNELS = {**KERNELS, aten.histc: lambda values, *rest: torch.histc(values.float(), *rest).to(values.dtype)}
+KERNELS[aten.histc] = lambda values, *rest: torch.histc(values.float(), *rest).to(values.dtype)
 
 
 @dataclass
@@ -162,7 +162,7 @@ def _run(operator, *args, **kwargs):
     if target is not None and not leaves:
         options["device"] = torch.device("cpu")
     with _own_random_numbers() if torch.Tag.nondeterministic_seeded in operator.tags else nullcontext():
-        results = _KERNELS.get(kind, operator)(*inner, **options)
+        results = KERNELS.get(kind, operator)(*inner, **options)
     if kind in _UNSET and results.is_floating_point():
         results.fill_(torch.nan)  # a GPU's allocator hands out used memory
     if torch.Tag.inplace_view in operator.tags:

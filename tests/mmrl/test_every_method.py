@@ -23,6 +23,7 @@ from mmrl.advantages import GroupAdvantage
 from mmrl.cli.trainer import TrainerCLI
 from mmrl.credit import TokenCredit
 from mmrl.objectives import Aggregation, ClippedObjective, Correction, LossTerm, Objective, SequenceMean, TokenMean
+from mmrl.objectives.likelihood import CrossEntropy
 from mmrl.objectives.loss import Loss
 from mmrl.records.rollouts import Sampling
 from mmrl.rewards.scoring import RewardSet
@@ -54,6 +55,7 @@ def name_of(value):
 
 
 RULES, OBJECTIVES = classes(TokenCredit, credit), classes(Objective, objectives)
+OBJECTIVES.remove(CrossEntropy)  # it is SFT's alone: see modules/test_sft.py
 OTHERS = [cls for base in (Aggregation, Correction, LossTerm) for cls in classes(base, objectives)]
 OTHERS.remove(objectives.RouterLoss)  # it has no value for a token, and needs experts: see policy/test_experts.py
 
@@ -250,6 +252,10 @@ LINES = [
 OPTIONS = {"group_size": 4, "max_new_tokens": 8, "temperature": 0.6, "learning_rate": 1e-3, "max_grad_norm": None}
 
 
+def settings(part):
+    return {name: value for name, value in vars(part).items() if name != "_arguments"}
+
+
 class Runs:
     """Two updates on a clip, a text and an image, from a config file and a command line."""
 
@@ -277,7 +283,7 @@ class Runs:
     def grpo(self, like, **parts):
         """GRPO, with as many passes and the same sampler."""
         parts = {"aggregation": TokenMean(), "advantage": GroupAdvantage(), **parts}
-        key = (like.passes, type(like.sampler), *((type(part), *vars(part).values()) for part in parts.values()))
+        key = (like.passes, type(like.sampler), *((type(part), *settings(part).values()) for part in parts.values()))
         if key not in self.baselines:
             rewards = [kind(name=name) for name, kind in talker.REWARDS.items()]
             options = {"rewards": rewards, "passes": like.passes, "sampler": copy(like.sampler), **OPTIONS, **parts}
@@ -358,7 +364,7 @@ RECIPES = {
 def test_what_each_recipe_sets(cls):
     module, (average, clips, kl_coef, dynamic) = recipe(cls), RECIPES[cls.__name__]
     assert isinstance(module.loss.aggregation, average)
-    assert vars(module.loss.objective) == vars(ClippedObjective(*clips))
+    assert settings(module.loss.objective) == settings(ClippedObjective(*clips))
     assert sum(term.coef for term in module.loss.terms if term.name == "kl") == kl_coef
     assert module.dynamic_sampling == dynamic
 
