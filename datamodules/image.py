@@ -19,6 +19,7 @@ from .evaluation import CheckedDataset, SetLoader
 from .layouts.fields import Columns
 from .layouts.templates import PromptFormatter
 from .loader import PromptLoader
+from .media.load_image import load_image
 from .media.load_video import ClipReader
 from .mixing import open_split
 from .prompts import PromptDataset, reject_videos
@@ -212,8 +213,9 @@ class ImageDataModule(LightningDataModule):
             raise RecordError(f"Every record that was tried is bad, so there is none to use. {errors[0]}")
 
     def _dataset(self, samples: Sequence[Sample], preparer: Any) -> PromptDataset:
-        if self.qwen_vl_utils and preparer is not None:
-            preparer = replace(preparer, qwen_vl_utils=True)
+        if preparer is not None:
+            resizes = self.qwen_vl_utils or preparer.qwen_vl_utils
+            preparer = replace(preparer, qwen_vl_utils=resizes, read_image=load_image, clip_reader=self.clip_reader)
         return PromptDataset(samples, self.formatter, preparer, self.skip_bad, self.clip_reader, self.fetch_urls)
 
     def train_dataloader(self) -> PromptLoader:

@@ -7,33 +7,58 @@ from typing import TYPE_CHECKING, Any
 from mmrl.utils.moved import MovedModules
 
 if TYPE_CHECKING:
-    from mmrl.modules import DAPO, GRPO, PAPO, PEPO, PGPO, SFT, TGRPO, VPPO, Perceval, VideoKTR
+    from mmrl.modules import (
+        DAPO,
+        DPO,
+        GRPO,
+        OPSD,
+        PAPO,
+        PEPO,
+        PGPO,
+        SFT,
+        TGDPO,
+        TGRPO,
+        TREG,
+        VPPO,
+        Distill,
+        Perceval,
+        VideoKTR,
+        VisionOPD,
+    )
     from mmrl.policy.lora import LoRA
     from mmrl.policy.speedups.kernels import Speedups
     from mmrl.records.rollouts import Rollouts
     from mmrl.records.sample import Sample
     from mmrl.scaling.strategy import FSDP
+    from mmrl.teachers import Teacher
     from mmrl.training.hooks import TokenCallback
     from mmrl.utils.errors import MMRLError
 
 __all__ = [
     "DAPO",
+    "DPO",
     "FSDP",
     "GRPO",
+    "OPSD",
     "PAPO",
     "PEPO",
     "PGPO",
     "SFT",
+    "TGDPO",
     "TGRPO",
+    "TREG",
     "VPPO",
+    "Distill",
     "LoRA",
     "MMRLError",
     "Perceval",
     "Rollouts",
     "Sample",
     "Speedups",
+    "Teacher",
     "TokenCallback",
     "VideoKTR",
+    "VisionOPD",
 ]
 
 _HOMES = {
@@ -43,6 +68,7 @@ _HOMES = {
     "Rollouts": "mmrl.records.rollouts",
     "Sample": "mmrl.records.sample",
     "Speedups": "mmrl.policy.speedups.kernels",
+    "Teacher": "mmrl.teachers",
     "TokenCallback": "mmrl.training.hooks",
 }
 

@@ -1,6 +1,7 @@
 """From a record's fields, in any trainer's or benchmark's layout, to a ``Sample``."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from mmrl.records.sample import Sample
@@ -81,6 +82,7 @@ def to_sample(fields: Fields, shard: Shard) -> Sample:
         responses=read_responses(fields, chat.reply, begun),
         plain_text=is_plain and not (media_fields or any(map(fields.has, media_names))),
     )
+    sample.crop = _crop(fields, shard) if images else None
     name_unused(fields, sample)
     chat.place({"image": len(images), "video": len(videos)})
     sample.images = [shard.media.image(source) for source in images]
@@ -114,6 +116,15 @@ def _chat(fields: Fields) -> Chat:
             chat.precede_question(f"Hint: {text}\n")
         fields.used.add(str(name))
     return chat
+
+
+def _crop(fields: Fields, shard: Shard) -> Any:
+    """A box, or an image with its path made absolute. Only a teacher reads it, and says if it is neither."""
+    name, crop = fields.find("crop")
+    fields.used.add(str(name))
+    with suppress(RecordError):
+        return shard.media.image(crop[0] if isinstance(crop, list) and len(crop) == 1 else crop)
+    return crop
 
 
 def _columns(fields: Fields, media_names: set[str]) -> dict[str, Any]:

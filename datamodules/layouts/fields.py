@@ -16,6 +16,7 @@ FIELDS = {
     "videos": ("videos", "video"),
     "options": ("options", "choices", "candidates"),
     "hint": (),  # in some datasets a hint gives the answer away
+    "crop": ("crop",),  # for a teacher
     "system": ("system",),
     "id": ("id", "problem_id"),
     # Not `start` and `end`: in temporal grounding those are the answer, which a video trimmed to them gives away.

@@ -1,14 +1,37 @@
-"""The LightningModules. Each paper is a subclass of ``GRPO`` that sets its options."""
+"""The LightningModules. Each paper is a subclass of ``GRPO``, ``Distill`` or ``DPO`` that sets its options."""
 
 from mmrl.modules.dapo import DAPO
+from mmrl.modules.distill import Distill
+from mmrl.modules.dpo import DPO
 from mmrl.modules.grpo import GRPO
+from mmrl.modules.opsd import OPSD
 from mmrl.modules.papo import PAPO
 from mmrl.modules.pepo import PEPO
 from mmrl.modules.perceval import Perceval
 from mmrl.modules.pgpo import PGPO
 from mmrl.modules.sft import SFT
+from mmrl.modules.tgdpo import TGDPO
 from mmrl.modules.tgrpo import TGRPO
+from mmrl.modules.treg import TREG
 from mmrl.modules.video_ktr import VideoKTR
+from mmrl.modules.vision_opd import VisionOPD
 from mmrl.modules.vppo import VPPO
 
-__all__ = ["DAPO", "GRPO", "PAPO", "PEPO", "PGPO", "SFT", "TGRPO", "VPPO", "Perceval", "VideoKTR"]
+__all__ = [
+    "DAPO",
+    "DPO",
+    "GRPO",
+    "OPSD",
+    "PAPO",
+    "PEPO",
+    "PGPO",
+    "SFT",
+    "TGDPO",
+    "TGRPO",
+    "TREG",
+    "VPPO",
+    "Distill",
+    "Perceval",
+    "VideoKTR",
+    "VisionOPD",
+]

@@ -9,8 +9,10 @@ import torch
 from lightning.pytorch.callbacks import WeightAveraging
 
 from mmrl.modules.checkpointed import Checkpointed
+from mmrl.policy.adapters import Adapter
 from mmrl.policy.loading import load_adapter, load_policy, load_sharded_policy
 from mmrl.policy.lora import LoRA
+from mmrl.policy.origin import Origin
 from mmrl.policy.policy import Policy, PolicyOptions
 from mmrl.policy.preparer import Preparer
 from mmrl.policy.speedups.kernels import Speedups, set_cudnn_attention
@@ -176,10 +178,16 @@ class PolicyModule(Checkpointed):
 
     def _load_policy(self, options: PolicyOptions, frozen: bool = False) -> Policy:
         dtype = WEIGHT_DTYPES[self.trainer.precision] if self._trainer else torch.float32
-        source = (self._reference_origin() if frozen else self.origin, self.preparer.adapter, options, dtype)
+        origin = self._reference_origin() if frozen else self.origin
+        return self._load(origin, self.preparer.adapter, options, dtype, frozen)
+
+    def _load(
+        self, origin: Origin, adapter: Adapter, options: PolicyOptions, dtype: torch.dtype, frozen: bool
+    ) -> Policy:
         if self._trainer and isinstance(self.trainer.strategy, FSDP):
-            return load_sharded_policy(*source, self.trainer.strategy.sharding, self.ranks, frozen)
-        policy = load_policy(*source)
+            sharding = self.trainer.strategy.sharding
+            return load_sharded_policy(origin, adapter, options, dtype, sharding, self.ranks, frozen)
+        policy = load_policy(origin, adapter, options, dtype)
         return policy.requires_grad_(False).to(self.device) if frozen else policy
 
     def teardown(self, stage: str) -> None:

@@ -10,6 +10,7 @@ from mmrl.objectives import Aggregation, ClippedObjective, Correction, LossTerm,
 from mmrl.objectives.loss import Loss
 from mmrl.objectives.terms import ReferenceKL
 from mmrl.sources import Sampled, Source
+from mmrl.teachers.teacher import Teacher, as_teacher
 from mmrl.training.dynamic_sampling import GroupPool
 from mmrl.utils.errors import at_least_one, not_negative, require
 
@@ -33,6 +34,7 @@ class GRPO(TrainingModule):
         kl_coef: The weight of the KL divergence from the starting model. At 0 that model is not loaded.
         loss_terms: Further terms of the loss.
         correction: Importance weights for the gap between the sampler and the trainer.
+        teacher: A model's name or a ``Teacher``, for the credit rules and loss terms that read one.
         minibatches: A rollout's prompts are split into this many updates.
         passes: Epochs over each rollout.
     """
@@ -42,6 +44,7 @@ class GRPO(TrainingModule):
     # What applies if neither the config nor the objective names one.
     _advantage: GroupAdvantage = GroupAdvantage()
     _aggregation: Aggregation = TokenMean()
+    _least_group = 2
 
     def __init__(
         self,
@@ -59,12 +62,16 @@ class GRPO(TrainingModule):
         kl_coef: float = 0.0,
         loss_terms: list[LossTerm] | None = None,
         correction: Correction | None = None,
+        teacher: Teacher | str | None = None,
         minibatches: int = 1,
         passes: int = 1,
         **kwargs: Any,
     ) -> None:
         super().__init__(model_name, **kwargs)
-        require(group_size >= 2, f"group_size must be at least 2, or there is nothing to compare; got {group_size}.")
+        require(
+            group_size >= self._least_group,
+            f"group_size must be at least {self._least_group}, or there is nothing to compare; got {group_size}.",
+        )
         at_least_one(minibatches=minibatches, passes=passes, max_sampling_rounds=max_sampling_rounds)
         not_negative(kl_coef=kl_coef)
         self.sampling.group_size = group_size
@@ -77,6 +84,7 @@ class GRPO(TrainingModule):
         kl = [ReferenceKL(kl_coef, *self._kl_bounds)] if kl_coef else []
         terms = [*kl, *(loss_terms or [])]
         self.loss = Loss(objective, aggregation or objective.aggregation or self._aggregation, terms, correction)
+        self.teacher = None if teacher is None else as_teacher(teacher)
         self.minibatches = minibatches
         self.passes = passes
         self._pool = GroupPool(max_sampling_rounds)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch.optim import AdamW, Optimizer
@@ -14,13 +15,15 @@ from mmrl.bonuses import Bonus
 from mmrl.credit.base import TokenCredit
 from mmrl.modules.base import PolicyModule
 from mmrl.objectives.loss import Loss
-from mmrl.policy.policy import Policy
+from mmrl.policy.policy import Policy, PolicyOptions
 from mmrl.policy.preparer import Preparer
 from mmrl.records.part import Part
 from mmrl.records.rollouts import Rollouts
 from mmrl.scaling.randomness import random_states, set_random_states
 from mmrl.signals.builtin import resolve
 from mmrl.sources import Source
+from mmrl.teachers import Teacher
+from mmrl.teachers.roster import Roster
 from mmrl.training.checkpoint_state import describe, load_states, states_of, with_settings
 from mmrl.training.checks import check_parts, check_trainer_options, count_updates
 from mmrl.training.collect import Batch, Collector, prompts_of
@@ -29,6 +32,7 @@ from mmrl.training.measure import Measurer
 from mmrl.training.monitors import share_step_axis
 from mmrl.training.precision import float32_by_default, warn_of_lost_updates
 from mmrl.training.schedule import Decay, Schedule
+from mmrl.training.teaching import check_teachers, teachers_of
 from mmrl.training.update import Updater
 from mmrl.utils.errors import not_negative, require
 from mmrl.utils.tally import Tally
@@ -74,6 +78,7 @@ class TrainingModule(PolicyModule):
         self.advantage = GroupAdvantage()
         self.credit: list[TokenCredit] = []
         self.minibatches = self.passes = 1
+        self.teacher: Teacher | None = None
         self.learning_rate = learning_rate
         self.make_optimizer = optimizer or partial(AdamW, weight_decay=0.0, fused=True)
         self.warmup_steps = warmup_steps
@@ -86,6 +91,8 @@ class TrainingModule(PolicyModule):
         self._references: list[Policy] = []  # not a submodule, so that it stays out of checkpoints
         self._random_states: list[dict[str, Any]] = []
         self._stored_optimizer: dict[str, Any] = {}
+        self._stored_teachers: dict[str, Any] = {}
+        self._roster: Roster | None = None
 
     @property
     def parts(self) -> list[Part]:
@@ -97,7 +104,15 @@ class TrainingModule(PolicyModule):
     @property
     def train_preparer(self) -> Preparer:
         """The preparer of training records."""
-        return replace(self.preparer, responses="required") if self.source.recorded else self.preparer
+        preparer = replace(self.preparer, responses=self.source.responses) if self.source.recorded else self.preparer
+        return self.teachers.preparer(preparer) if self.teachers.teachers else preparer
+
+    @property
+    def teachers(self) -> Roster:
+        """``teacher``, and those that the method brings. It needs their processors alone, until training starts."""
+        if self._roster is None:
+            self._roster = Roster(teachers_of(self.teacher, self.parts), self.origin, self.preparer.adapter)
+        return self._roster
 
     @property
     def between_rollouts(self) -> bool:
@@ -106,7 +121,7 @@ class TrainingModule(PolicyModule):
 
     def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Any]:
         """``outputs["rollouts"]`` has the completions of all ranks, or is None if nothing was learnt."""
-        rollouts = None
+        rollouts, step = None, self.global_step
         with self.tally.timing("step", self.device), float32_by_default():
             prompts = prompts_of(self, batch, self.tally, "train", self._skipped)
             if count := self._collector.count(prompts):
@@ -121,6 +136,7 @@ class TrainingModule(PolicyModule):
                         self._updater.update(update, self.optimizers(), self._schedule)
             for model in (self.policy, *self._references):
                 model.forget_features()
+            self.teachers.finish(rollouts, step, self.global_step)
         if self.between_rollouts:
             results, self.tally = Tally.merged(self.ranks.gather(self.tally)).results(), Tally()
             self._log(results, on_progress_bar=self._headlines())
@@ -144,6 +160,7 @@ class TrainingModule(PolicyModule):
             self._measurer = Measurer(self, self._signals, self._references, self._pool)
             self._updater = Updater(self)
             check_parts(self, [*self._signals.values(), *self._updater.gradient.live.values()])
+            check_teachers(self, self._signals.values())
             if self.trainer.is_global_zero and not self.policy_options.lora:
                 warn_of_lost_updates(self.trainer.precision, self.learning_rate)
 
@@ -156,8 +173,19 @@ class TrainingModule(PolicyModule):
         return [optimizer], [self._schedule.scheduler_for(optimizer)]
 
     def on_fit_start(self) -> None:
-        needed = any(signal.needs_reference for signal in self._signals.values())
-        if needed and not self._references and not self.policy_options.lora:
+        if self.teachers.needs_reference or any(signal.needs_reference for signal in self._signals.values()):
+            self._load_reference()
+        own, dtype = self.policy_options, torch.float32 if self.trainer.precision == "32-true" else torch.bfloat16
+        options = PolicyOptions(
+            share_prefix=None if own.share_prefix else own.share_prefix,
+            micro_batch_tokens=own.micro_batch_tokens,
+            feature_cache_gb=own.feature_cache_gb,
+            speedups=own.speedups,
+        )
+        self.teachers.load(lambda origin, adapter: self._load(origin, adapter, options, dtype, frozen=True))
+
+    def _load_reference(self) -> None:
+        if not self._references and not self.policy_options.lora:
             # From the model's own files, never a copy of the policy, which a checkpoint may have changed.
             self._references += [self._load_policy(replace(self.policy_options, gradient_checkpointing=False), True)]
             self._references[0].share_with(self.policy)
@@ -165,6 +193,8 @@ class TrainingModule(PolicyModule):
     def on_train_start(self) -> None:
         self.total_updates = count_updates(self)
         self._schedule.start()
+        self.teachers.start(self.policy, self._stored_teachers)
+        self._stored_teachers = {}
         share_step_axis(self.trainer)
         if len(self._random_states) == self.ranks.count:
             set_random_states(self._random_states[self.ranks.rank], self.device)
@@ -179,9 +209,12 @@ class TrainingModule(PolicyModule):
         checkpoint["mmrl"]["random"] = self.ranks.gather(random_states(self.device))
         checkpoint["mmrl"]["optimizer"] = next(map(describe, self.trainer.optimizers), {})
         checkpoint["mmrl"]["parts"] = states_of(self.parts)
+        if teachers := self._stored_teachers or (self._roster and self._roster.state()):
+            checkpoint["mmrl"]["teachers"] = {kind: dict(weights) for kind, weights in teachers.items()}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         self._random_states = checkpoint["mmrl"]["random"]
         self._stored_optimizer = checkpoint["mmrl"].get("optimizer", {})
+        self._stored_teachers = checkpoint["mmrl"].get("teachers", {})
         load_states(self.parts, checkpoint["mmrl"]["parts"])

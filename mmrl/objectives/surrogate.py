@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Literal
 
 from jaxtyping import Bool, Float
 from lightning.pytorch.utilities import rank_zero_warn
@@ -22,12 +23,14 @@ class Objective(Part, ABC):
     """A loss for each token. It sees a micro-batch of whole completions, so a statistic may span one at most.
 
     Attributes:
+        spans: With ``group``, the completions of a prompt that are in the loss share a micro-batch.
         live: The signals that are recomputed under the current policy, with their gradient.
         anchored_on_sampler: Whether its ratio is against ``sampler_logp``, so that it needs no correction.
         aggregation: The average that its paper uses. It applies unless the config names another.
         advantage: Likewise, the group advantage.
     """
 
+    spans: Literal["answer", "group"] = "answer"
     live: Sequence[str | Signal] = ()
     anchored_on_sampler = False
     aggregation: Aggregation | None = None

@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar
 
 import torch
 import torch.distributed as dist
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
@@ -21,7 +21,7 @@ from mmrl.policy.paths.base import Decoder, Group, Path
 from mmrl.policy.paths.choice import choose_path
 from mmrl.policy.paths.language_model import LanguageModelPath
 from mmrl.policy.paths.packed import SharedPrefixPath
-from mmrl.policy.paths.packing import micro_batches, padded_batches, token_budget
+from mmrl.policy.paths.packing import fill_batches, micro_batches, padded_batches, token_budget
 from mmrl.policy.paths.padded import PaddedPath
 from mmrl.policy.paths.plain import PlainPath
 from mmrl.policy.routing import checkpoint_contexts
@@ -66,6 +66,21 @@ class Scores:
 
     logp: Float[Tensor, "batch token"]
     signals: dict[str, Float[Tensor, "batch token"]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """A further signal of a pass, taken from the whole distribution while a chunk of it exists.
+
+    Attributes:
+        name: The signal's.
+        reduce: From some tokens' log-probs, and their places in ``completion_mask.nonzero()``, to a value for each.
+    """
+
+    name: str
+    reduce: Callable[[Float[Tensor, "token vocabulary"], Int[Tensor, "token"]], Float[Tensor, "token"]] = field(
+        compare=False
+    )
 
 
 class Policy(nn.Module):
@@ -149,11 +164,12 @@ class Policy(nn.Module):
     def without_adapters(self) -> Iterator[None]:
         """Within this, a policy with LoRA is its own reference."""
         with adapters_off(self.model):
-            self._forget_trained_features()
+            self.forget_trained_features()
             yield
-            self._forget_trained_features()
+            self.forget_trained_features()
 
-    def _forget_trained_features(self) -> None:
+    def forget_trained_features(self) -> None:
+        """The trained weights have changed, which may include the vision encoder's."""
         if not self.options.freeze_vision:
             self.forget_features()
 
@@ -167,13 +183,21 @@ class Policy(nn.Module):
             return 0  # the plain path calls each layer once per completion, and all ranks must make as many calls
         return token_budget(self.options.micro_batch_tokens, prompts, self.device)
 
-    def micro_batches(self, rollouts: Rollouts) -> list[list[int]]:
-        """The rows to give each call of ``score``, so that it keeps to the token budget."""
-        budget = self.token_budget(rollouts.prompts)
+    def micro_batches(self, rollouts: Rollouts, whole_groups: bool = False) -> list[list[int]]:
+        """The rows to give each call of ``score``, so that it keeps to the token budget, if need be with one group."""
+        budget, lengths = self.token_budget(rollouts.prompts), rollouts.lengths.tolist()
+        if whole_groups:
+            groups = list(rollouts.groups().items())
+            sizes = [self.tokens_of(rollouts.prompts[index], [lengths[row] for row in rows]) for index, rows in groups]
+            return [[row for place in run for row in groups[place][1]] for run in fill_batches(sizes, budget)]
         if not isinstance(self.path, PaddedPath):
             return micro_batches(rollouts, budget, self.path.shares_prefix)
-        pairs = enumerate(zip(rollouts.group.tolist(), rollouts.lengths.tolist(), strict=True))
+        pairs = enumerate(zip(rollouts.group.tolist(), lengths, strict=True))
         return padded_batches({row: len(rollouts.prompts[index]) + length for row, (index, length) in pairs}, budget)
+
+    def tokens_of(self, prompt: Prompt, lengths: Sequence[int]) -> int:
+        """The tokens that a pass runs for a prompt and completions of these lengths."""
+        return len(prompt) + sum(lengths) if self.path.shares_prefix else len(lengths) * (len(prompt) + max(lengths))
 
     def forward(self, work: Callable[[], T]) -> T:
         """Do some work with the model. FSDP's hooks are on this call."""
@@ -189,25 +213,29 @@ class Policy(nn.Module):
         with self.model.get_input_embeddings().register_forward_hook(lambda _, __, output: output + nothing):
             return work()
 
-    def score(self, rollouts: Rollouts, signals: Sequence[str] = ()) -> Scores:
+    def score(self, rollouts: Rollouts, signals: Sequence[str | Reduction] = ()) -> Scores:
         """Score the sampled ids in one forward, under the distribution that they were sampled from."""
+        names = [each if isinstance(each, str) else each.name for each in signals]
         found = self(lambda: self._score(rollouts, signals))
-        return Scores(found[LOGP], {name: found[name] for name in signals})
+        return Scores(found[LOGP], {name: found[name] for name in names})
 
-    def _score(self, rollouts: Rollouts, signals: Sequence[str]) -> dict[str, Float[Tensor, "batch token"]]:
-        def reduce(states: Tensor, tokens: Tensor, may_end: Tensor) -> Float[Tensor, "token value"]:
+    def _score(self, rollouts: Rollouts, signals: Sequence[str | Reduction]) -> dict[str, Float[Tensor, "batch token"]]:
+        reductions = [Reduction(ENTROPY, lambda logp, _: entropy(logp))] * (ENTROPY in signals)
+        reductions += [each for each in signals if isinstance(each, Reduction)]
+
+        def reduce(states: Tensor, tokens: Tensor, may_end: Tensor, places: Tensor) -> Float[Tensor, "token value"]:
             if rollouts.sampling.recorded:
                 logp = self.path.project(states).log_softmax(dim=1, dtype=torch.float32)
             else:
                 logp = self.distribution(states, may_end, rollouts.sampling.temperature)
             chosen = logp.gather(1, tokens[:, None])
-            return torch.cat([chosen, entropy(logp)[:, None]], dim=1) if ENTROPY in signals else chosen
+            return torch.cat([chosen, *(each.reduce(logp, places)[:, None] for each in reductions)], dim=1)
 
         mask = rollouts.completion_mask
-        tokens, may_end = rollouts.completion_ids[mask], _may_end(rollouts)  # these sync, so go first
+        tokens, may_end = rollouts.completion_ids[mask], may_end_at(rollouts)  # these sync, so go first
         states, similarity = self.states(rollouts, SIMILARITY in signals)
-        values = in_chunks(reduce, states, tokens, may_end)
-        found = dict(zip((LOGP, ENTROPY), values.unbind(1), strict=False))
+        values = in_chunks(reduce, states, tokens, may_end, torch.arange(len(tokens), device=tokens.device))
+        found = dict(zip([LOGP, *(each.name for each in reductions)], values.unbind(1), strict=True))
         if similarity is not None:
             found[SIMILARITY] = similarity
         return {name: each.new_zeros(mask.shape).masked_scatter(mask, each) for name, each in found.items()}
@@ -261,7 +289,7 @@ class Policy(nn.Module):
         divergence = torch.zeros_like(rollouts.completion_ids, dtype=torch.float32)
         for rows in self.micro_batches(altered):
             own = rollouts.select(rows)
-            values = in_chunks(reduce, self.states(own)[0], self.states(altered.select(rows))[0], _may_end(own))
+            values = in_chunks(reduce, self.states(own)[0], self.states(altered.select(rows))[0], may_end_at(own))
             divergence[rows] = divergence[rows].masked_scatter(own.completion_mask, values)
         return divergence
 
@@ -312,5 +340,6 @@ class Policy(nn.Module):
         return self
 
 
-def _may_end(rollouts: Rollouts) -> Bool[Tensor, "completion_token"]:
+def may_end_at(rollouts: Rollouts) -> Bool[Tensor, "completion_token"]:
+    """Where an EOS token is allowed."""
     return rollouts.completion_mask.nonzero()[:, 1] >= rollouts.sampling.min_new_tokens

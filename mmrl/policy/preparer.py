@@ -1,8 +1,8 @@
 """Turns samples into prompts. A DataModule runs this in its loader workers, ahead of the step."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from PIL.Image import Image
 
@@ -19,13 +19,17 @@ class Preparer:
     """Prepares a sample for one model, and rejects it if it is too long. A prompt is never truncated.
 
     Attributes:
-        responses: Whether the sample's responses are tokenised too, and whether it must have one.
+        responses: Whether the sample's responses are tokenised too, and whether it must have one, or a pair.
+        read_image: The DataModule's way to load an image, for media that the policy does not see.
+        clip_reader: Likewise, its reader of videos.
     """
 
     adapter: Adapter
     max_prompt_tokens: int | None
     qwen_vl_utils: bool = False
-    responses: Literal["unused", "any", "required"] = "unused"
+    responses: Literal["unused", "any", "required", "pair"] = "unused"
+    read_image: Callable[[Any], Image] | None = None
+    clip_reader: Any = None
 
     def __call__(self, sample: Sample, images: Sequence[Image], clips: Sequence[Clip] = ()) -> Prompt:
         prompt = self.adapter.prepare(sample, images, clips, self.qwen_vl_utils)
@@ -40,6 +44,11 @@ class Preparer:
             raise RecordError(
                 f"{sample.where}: it has no response to learn from. End its chat with an assistant turn, or name "
                 "the column that holds one, as in --data.columns '{response: solution}'."
+            )
+        if self.responses == "pair" and not sample.is_pair:
+            raise RecordError(
+                f"{sample.where}: it is no preference pair. Give it one chosen and one rejected response to the same "
+                "prompt and media, or name their columns, as in --data.columns '{response: good, rejected: bad}'."
             )
         if self.responses != "unused":
             prompt.responses = [response_ids(self.adapter, prompt, each.text) for each in sample.responses]

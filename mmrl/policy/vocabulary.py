@@ -16,7 +16,7 @@ from mmrl.utils.errors import require
 # Tokens projected onto the vocabulary at once. A GPU takes twice as many, since each chunk reads the whole LM head.
 CHUNK_TOKENS = 512
 # Finite, so that a banned token adds 0 * log p = 0 to an entropy.
-_BANNED_LOGIT = -1e9
+BANNED_LOGIT = -1e9
 _CONTROL_TOKEN = re.compile(r"[<\[].*(image|img|video|vision|row_\d+_col_\d+).*[>\]]", re.IGNORECASE)
 _CONTROL_SETTING = re.compile(r"(image|video|vision_start|vision_end|boi|eoi)_token_(id|index)")
 
@@ -58,8 +58,8 @@ class Vocabulary(nn.Module):
             scaled /= temperature
         # A token of probability 0 gets no gradient anyway. Autograd would copy all the logits' gradient for each ban.
         with torch.no_grad():
-            scaled.index_fill_(1, self.banned_ids, _BANNED_LOGIT)
-            scaled[:, self.eos_ids] = scaled[:, self.eos_ids].where(may_end[:, None], _BANNED_LOGIT)
+            scaled.index_fill_(1, self.banned_ids, BANNED_LOGIT)
+            scaled[:, self.eos_ids] = scaled[:, self.eos_ids].where(may_end[:, None], BANNED_LOGIT)
         return scaled.log_softmax(dim=1)
 
 

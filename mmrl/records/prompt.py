@@ -102,6 +102,10 @@ class Prompt:
     """The ids of each of the sample's responses, if the method learns from them."""
     processor_call: ProcessorCall | None = None
     """What ``processor_output`` came from."""
+    for_teachers: dict[str, "Prompt"] = field(default_factory=dict, repr=False)
+    """The same record, as each teacher that has a view of its own sees it."""
+    taught: dict[tuple[int, tuple[int, ...]], Tensor] = field(default_factory=dict, init=False, repr=False)
+    """What a teacher kept of a completion, by the teacher's number and the ids. It goes where the pixels go."""
     routes: Routes | None = field(default=None, init=False, repr=False)
     """The experts that the sampler chose, if it recorded them. A changed copy of the prompt has none."""
 
@@ -125,9 +129,10 @@ class Prompt:
 
     def for_other_ranks(self) -> "Prompt":
         """A copy without pixels."""
-        sample = replace(self.sample, images=[None] * len(self.sample.images), videos=[None] * len(self.sample.videos))
+        images, videos = [None] * len(self.sample.images), [None] * len(self.sample.videos)
+        sample = replace(self.sample, images=images, videos=videos, crop=None)
         media = [replace(medium, pixels=medium.pixels[:0].clone()) for medium in self.media]
-        return replace(self, sample=sample, media=media, processor_output={}, previews=[], remote=True)
+        return replace(self, sample=sample, media=media, processor_output={}, previews=[], for_teachers={}, remote=True)
 
 
 class PromptBatch:

@@ -36,6 +36,7 @@ class Sample:
         image_options: qwen-vl-utils' keys, such as ``max_pixels``, by the index of the image that has them.
         options: For a multiple-choice question, each option's text by its letter, as the prompt shows them.
         responses: The replies that the record holds, for supervised and preference training.
+        crop: For a teacher, the part of the first image that matters: a box in it, or the source of an image.
     """
 
     messages: list[Message]
@@ -49,11 +50,17 @@ class Sample:
     image_options: dict[int, dict[str, Any]] = field(default_factory=dict)
     options: dict[str, str] = field(default_factory=dict)
     responses: list[Response] = field(default_factory=list)
+    crop: Any = None
 
     @property
     def where(self) -> str:
         """How error messages name this record."""
         return self.origin or (f"record {self.id!r}" if self.id else f"the record that asks {self.question[:60]!r}")
+
+    @property
+    def is_pair(self) -> bool:
+        """Whether it has two responses, of which one is preferred."""
+        return len(self.responses) == 2 == len({each.score for each in self.responses} - {None})
 
     @property
     def question(self) -> str:

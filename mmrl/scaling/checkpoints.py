@@ -97,6 +97,8 @@ def _slots(checkpoint: dict[str, Any]) -> dict[str, tuple[dict[Any, Any], Any]]:
     for optimizer in checkpoint.get("optimizer_states", []):
         for number, state in optimizer["state"].items():
             slots |= {f"optimizer/{number}/{name}": (state, name) for name in state}
+    for kind, weights in checkpoint["mmrl"].get("teachers", {}).items():
+        slots |= {f"teacher/{name}/{kind}": (weights, name) for name in weights}
     return slots
 
 
@@ -140,18 +142,20 @@ def read_checkpoint(
     Args:
         path: The file or folder.
         weights: A model's state. Each weight comes sharded as it is here, and a rank reads only its part.
-        trained: The optimiser's weights, whose state comes sharded likewise. If empty, that state is not read.
+        trained: The optimiser's weights, whose state comes sharded likewise. If empty, that state is not read,
+            nor are the weights of a teacher that follows the policy.
         weights_only: As for ``torch.load``, except that only False turns it off.
         map_location: As for ``torch.load``. It does not apply to shards.
     """
     checkpoint = read_index(path, weights_only, map_location)
     if trained is not None and not trained:
         checkpoint.pop("optimizer_states", None)
+        checkpoint["mmrl"].pop("teachers", None)
     reader = _open_shards(path, checkpoint.pop("shards")) if "shards" in checkpoint else None
     stored, wanted = reader.tensors if reader else {}, {}
     for name, (holder, key) in _slots(checkpoint).items():
         kind, owner = name.split("/")[:2]
-        like = (weights or {}).get(owner) if kind == "weight" else _item(trained or [], int(owner))
+        like = _item(trained or [], int(owner)) if kind == "optimizer" else (weights or {}).get(owner)
         if name in stored:
             size, dtype = stored[name].size, stored[name].properties.dtype
             if like is not None and like.shape == size:
@@ -160,7 +164,9 @@ def read_checkpoint(
                 holder[key] = wanted[name] = torch.empty(size, dtype=dtype, device="cpu")
         elif like is not None and like.shape == getattr(holder[key], "shape", None):
             holder[key] = shard_like(holder[key], like)
-        require(kind != "weight" or holder[key] is not None, f"The checkpoint {path} lacks the shards of {key}. {_FIX}")
+        require(
+            kind == "optimizer" or holder[key] is not None, f"The checkpoint {path} lacks the shards of {key}. {_FIX}"
+        )
     if wanted:
         with _reading_shards(path):
             dcp.load(wanted, storage_reader=reader, no_dist=True)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from jaxtyping import Float
 from torch import Tensor
@@ -20,10 +21,12 @@ class Models:
     Attributes:
         policy: The model that sampled the completions, or with ``needs_reference``, the reference model.
         ranks: For sums over the completions of all ranks.
+        teachers: Those of the run, for a ``Comparison``.
     """
 
     policy: Policy
     ranks: Ranks = field(default_factory=Ranks)
+    teachers: Any = None
 
 
 class Signal(ABC):

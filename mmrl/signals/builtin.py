@@ -9,6 +9,7 @@ from mmrl.policy.policy import PASS_SIGNALS, SIMILARITY
 from mmrl.records.rollouts import Rollouts
 from mmrl.signals.base import Models, Signal
 from mmrl.signals.counterfactual import ViewKL, ViewLogp
+from mmrl.signals.teacher import TeacherLogp
 from mmrl.signals.views import BlackenedPatches, HiddenVision, ShuffledFrames
 from mmrl.utils.errors import ConfigError, require, suggestion
 
@@ -37,7 +38,13 @@ class ReferenceLogp(Signal):
 _VIEWS = (HiddenVision(), BlackenedPatches(), ShuffledFrames())
 BY_NAME: dict[str, Signal] = {
     signal.name: signal
-    for signal in (*map(PassSignal, PASS_SIGNALS), ReferenceLogp(), *map(ViewLogp, _VIEWS), *map(ViewKL, _VIEWS))
+    for signal in (
+        *map(PassSignal, PASS_SIGNALS),
+        ReferenceLogp(),
+        TeacherLogp(),
+        *map(ViewLogp, _VIEWS),
+        *map(ViewKL, _VIEWS),
+    )
 }
 
 

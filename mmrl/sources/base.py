@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from mmrl.policy.policy import Policy
 from mmrl.records.part import Part, traits_of
@@ -69,6 +70,8 @@ def _regrouped(rollouts: Rollouts) -> Rollouts:
 
 class Source(Part, ABC):
     """Makes the completions that a step learns from. Validation uses the sampler directly."""
+
+    responses: Literal["required", "pair"] = "required"  # what a record must hold, if the source is recorded
 
     @property
     def recorded(self) -> bool:

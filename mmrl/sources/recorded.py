@@ -45,7 +45,11 @@ class Recorded(Source):
             completion_mask=upload(torch.arange(ids.shape[1]) < lengths[:, None], policy.device),
             texts=[prompts[number].sample.responses[index].text for number, index in rows],
             sampling=Sampling(recorded=True),
+            advantage=upload(torch.tensor([self._advantage(prompts[n], i) for n, i in rows]), policy.device),
         )
+
+    def _advantage(self, prompt: Prompt, index: int) -> float:
+        return 1.0
 
     def _taken(self, prompt: Prompt) -> list[int]:
         scores = [response.score for response in prompt.sample.responses]

@@ -16,7 +16,7 @@ from mmrl.records.rollouts import Rollouts, Sampling
 from mmrl.records.sample import Sample
 from mmrl.sources import Draw
 from mmrl.training.loop import Loop, TrainingLoop
-from mmrl.training.metrics import tally_completions, tally_ties
+from mmrl.training.metrics import tally_completions, tally_lengths, tally_ties
 from mmrl.training.unrewarded import RewardWatch
 from mmrl.utils.errors import ConfigError, RecordError, require
 from mmrl.utils.seeds import derive_seed
@@ -109,8 +109,11 @@ class Collector:
         if not loop.uses_rewards:
             loop.mark_progress(own)
             own.reward, own.accuracy = (torch.full_like(own.reward, torch.nan) for _ in range(2))
-            own.set_advantage(torch.ones_like(own.advantage))
-            loop.tally.mean("train/length", own.lengths)
+            if loop.source.recorded:  # the source has set the advantages
+                loop.tally.mean("train/length", own.lengths)
+            elif len(own):
+                own.set_advantage(loop.advantage(own.reward, own.group))
+                tally_lengths(loop.tally, "train", own)
             return
 
         def sample_again(prompts: Sequence[Prompt], group_size: int) -> Rollouts:

@@ -64,7 +64,7 @@ def _conditions(loop: TrainingLoop) -> list[tuple[Trait, bool, str]]:
         (
             "assumes_token_mean",
             isinstance(loop.loss.aggregation, TokenMean),
-            "counts a shared prefix once, so every token must weigh the same. Set --model.aggregation TokenMean.",
+            "scales tokens by their count, so every token must weigh the same. Set --model.aggregation TokenMean.",
         ),
         (
             "gives_responses",

@@ -15,9 +15,11 @@ from mmrl.records.sample import Sample
 from mmrl.scaling.gradients import accumulating
 from mmrl.signals import Models
 from mmrl.signals.builtin import resolve_live
+from mmrl.signals.teacher import Comparison
 from mmrl.training.experts import ExpertUpdate
 from mmrl.training.loop import TrainingLoop
 from mmrl.training.shares import own_share
+from mmrl.utils.masked import pool_any
 from mmrl.utils.tally import Tally
 
 
@@ -40,13 +42,18 @@ class Gradient:
     def _accumulate(self, update: Rollouts) -> list[int]:
         loop, ranks = self.loop, self.loop.ranks
         weights, wanted = self.loss.aggregation(update), self.loss.active(update)
+        whole_groups = self.loss.objective.spans == "group"
+        if whole_groups:
+            wanted = pool_any(wanted, update.group) & update.loss_mask.any(dim=1)
         wanted[0] |= ~wanted.any()  # even if no completion adds to the gradient, one still shows the gap to the sampler
-        share, batches = own_share(update, wanted, loop.policy, ranks)
+        share, batches = own_share(update, wanted, loop.policy, ranks, whole_groups)
+        # On the plain path each row is a call of every layer, and ranks must make equally many.
+        filler_rows = max(ranks.gather(max(map(len, batches)))) if whole_groups and loop.policy.sharded else 1
         experts = ExpertUpdate(loop.policy, ranks, self.loss)
         experts.count_ahead(share, batches)
         totals: dict[str, Float[Tensor, ""]] = {}
         for number, rows in enumerate(batches):
-            micro = share.select(rows) if rows else self._filler(update)
+            micro = share.select(rows) if rows else self._filler(update, filler_rows)
             with accumulating(loop.trainer.strategy, loop.policy, last=number == len(batches) - 1):
                 logp = self._score(micro, experts.counting(filler=not rows))
                 losses = self.loss(logp, micro, weights[rows] if rows else torch.zeros_like(logp))
@@ -67,11 +74,13 @@ class Gradient:
         """The current log-probs. The micro-batch gets the live signals."""
         policy, mask = self.loop.policy, micro.completion_mask
         unlogged = [ENTROPY] if micro.first_update and ENTROPY not in micro.signals else []
+        models = Models(policy, teachers=self.loop.teachers)
+        compared = [each.reduction(micro, models) for each in self.live.values() if isinstance(each, Comparison)]
         with counting:
-            scores = policy.score(micro, [name for name in PASS_SIGNALS if name in (*self.live, *unlogged)])
+            scores = policy.score(micro, [*(n for n in PASS_SIGNALS if n in (*self.live, *unlogged)), *compared])
         for name, signal in self.live.items():
-            in_pass = name in PASS_SIGNALS
-            micro.signals[name] = scores.signals[name] if in_pass else signal.with_gradient(micro, Models(policy))
+            in_pass = name in scores.signals
+            micro.signals[name] = scores.signals[name] if in_pass else signal.with_gradient(micro, models)
         if micro.first_update:
             micro.old_logp = scores.logp.detach()
         if micro.first_update and not micro.sampling.recorded:
@@ -80,10 +89,10 @@ class Gradient:
             micro.log(name, scores.signals[name][mask])
         return scores.logp
 
-    def _filler(self, update: Rollouts) -> Rollouts:
+    def _filler(self, update: Rollouts, rows: int) -> Rollouts:
         """One token after a short prompt, for a rank that must run in lockstep with the others."""
         sample = Sample([{"role": "user", "content": [{"type": "text", "text": "."}]}])
-        filler = update.select([int(update.lengths.argmax())])
+        filler = update.select([int(update.lengths.argmax())] * rows)
         filler.completion_mask[:, 1:] = filler.loss_mask[:, 1:] = False
         prompts = [self.loop.policy.adapter.prepare(sample, [])]
         return replace(filler, prompts=prompts, group=torch.zeros_like(filler.group), _tally=Tally())

@@ -16,6 +16,7 @@ from mmrl.records.rollouts import Rollouts
 from mmrl.rewards.scoring import RewardSet
 from mmrl.samplers.base import Sampler, SamplerRun
 from mmrl.sources import Source
+from mmrl.teachers.roster import Roster
 from mmrl.training.schedule import Decay
 from mmrl.utils.tally import Tally
 
@@ -53,6 +54,9 @@ class TrainingLoop(Loop, Run, Protocol):
     max_grad_norm: float | None
     rollouts: Rollouts | None
     tally: Tally
+
+    @property
+    def teachers(self) -> Roster: ...
 
     @property
     def train_preparer(self) -> Preparer: ...

@@ -1,7 +1,7 @@
-"""The stage that measures signals: first the reference model's, and then those of the policy before it learns."""
+"""The stage that measures signals: the teachers', the reference model's, and those of the policy before it learns."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
@@ -9,6 +9,7 @@ from mmrl.policy.policy import Policy
 from mmrl.policy.routing import replaying
 from mmrl.records.rollouts import Rollouts
 from mmrl.scaling.lockstep import in_lockstep
+from mmrl.scaling.ranks import Ranks
 from mmrl.signals import Models, Signal
 from mmrl.signals.builtin import ReferenceLogp, measure
 from mmrl.training.dynamic_sampling import GroupPool
@@ -50,13 +51,19 @@ class Measurer:
         return rollouts or None
 
     def _signals(self, own: Rollouts) -> Rollouts:
-        ranks = self.loop.ranks
+        ranks, teachers = self.loop.ranks, self.loop.teachers
+        self.teach(own)
         for of_reference in (True, False):
             signals = [signal for signal in self.signals if signal.needs_reference == of_reference]
             if any(ranks.gather(any(signal.name not in own.signals for signal in signals))):
                 with self.running(of_reference) as model, ranks.together():
-                    measure(signals, own, Models(model, ranks))
+                    measure(signals, own, Models(model, ranks, teachers))
+        teachers.log(own)
         return own
+
+    def teach(self, own: Rollouts) -> None:
+        """Have the teachers score this rank's completions."""
+        self.loop.teachers.score(own, self.loop.policy, self.loop.ranks, self.running)
 
     def _reference_logp(self, rollouts: Rollouts) -> None:
         logp, every = torch.zeros_like(rollouts.old_logp), torch.ones(len(rollouts), dtype=torch.bool)
@@ -65,12 +72,15 @@ class Measurer:
         self.loop.ranks.fill_in(logp, rollouts.completion_mask, own)
         rollouts.signals[ReferenceLogp.name] = logp
 
-    @contextmanager
-    def running(self, reference: bool) -> Iterator[Policy]:
-        """The reference model or the policy, ready for forward passes without gradient."""
-        policy = self.loop.policy
-        model = self.references[0] if reference and self.references else policy
-        adapters = model.without_adapters() if reference and model is policy else nullcontext()
-        routing = nullcontext() if reference else replaying(policy)  # the reference chooses its own experts
-        with in_lockstep(model, self.loop.ranks), adapters, routing:
-            yield model
+    def running(self, reference: bool) -> AbstractContextManager[Policy]:
+        return running(self.loop.policy, self.references, self.loop.ranks, reference)
+
+
+@contextmanager
+def running(policy: Policy, references: Sequence[Policy], ranks: Ranks, reference: bool) -> Iterator[Policy]:
+    """The reference model or the policy, ready for forward passes without gradient."""
+    model = references[0] if reference and references else policy
+    adapters = model.without_adapters() if reference and model is policy else nullcontext()
+    routing = nullcontext() if reference else replaying(policy)  # the reference chooses its own experts
+    with in_lockstep(model, ranks), adapters, routing:
+        yield model

@@ -13,6 +13,11 @@ def tally_completions(tally: Tally, stage: str, rollouts: Rollouts, rewards: Rew
         tally.mean(f"{stage}/reward/{name}", scores)
     for name, count in rewards.take_counts().items():
         tally.total(f"{stage}/reward/{name}", count)
+    tally_lengths(tally, stage, rollouts)
+
+
+def tally_lengths(tally: Tally, stage: str, rollouts: Rollouts) -> None:
+    """Add what needs no reward."""
     tally.mean(f"{stage}/length", rollouts.lengths)
     tally.mean(f"{stage}/truncated", rollouts.truncated)
     if "entropy" in rollouts.signals:

@@ -14,7 +14,7 @@ from mmrl.scaling.ranks import Ranks
 
 
 def own_share(
-    rollouts: Rollouts, wanted: Bool[Tensor, "batch"], policy: Policy, ranks: Ranks
+    rollouts: Rollouts, wanted: Bool[Tensor, "batch"], policy: Policy, ranks: Ranks, whole_groups: bool = False
 ) -> tuple[Rollouts, list[list[int]]]:
     """The joined rollouts with the pixels that this rank needs, and the rows of each of its micro-batches.
 
@@ -23,7 +23,9 @@ def own_share(
     # A user's rule may come out differently on each rank, and all must make the same plan.
     rows = torch.stack(ranks.gather(wanted.cpu())).any(dim=0).nonzero()[:, 0].tolist()
     if ranks.count == 1:
-        return rollouts, [[rows[place] for place in batch] for batch in policy.micro_batches(rollouts.select(rows))]
+        return rollouts, [
+            [rows[place] for place in batch] for batch in policy.micro_batches(rollouts.select(rows), whole_groups)
+        ]
     group, lengths = rollouts.group.tolist(), rollouts.lengths.tolist()
     work: dict[int, Work] = {}
     for row in rows:
@@ -31,8 +33,15 @@ def own_share(
         once, each = (len(prompt), 0) if policy.path.shares_prefix else (0, len(prompt))
         work.setdefault(group[row], Work(ranks.holder(prompt), once, {})).completions[row] = each + lengths[row]
     budget = policy.token_budget(rollouts.prompts)
+    members = {index: list(each.completions) for index, each in work.items()}
+    if whole_groups:  # its first row stands for the group
+        for index, each in work.items():
+            tokens = policy.tokens_of(rollouts.prompts[index], [lengths[row] for row in members[index]])
+            each.shared, each.completions = 0, {members[index][0]: tokens}
     plan = balance(list(work.values()), ranks.count, budget)
-    if policy.path_name == "padded":  # padding counts too, so each rank's rows are grouped again by their width
+    if whole_groups:
+        plan = [[[row for first in batch for row in members[group[first]]] for batch in own] for own in plan]
+    elif policy.path_name == "padded":  # padding counts too, so each rank's rows are grouped again by their width
         widths = {row: width for each in work.values() for row, width in each.completions.items()}
         plan = [padded_batches({row: widths[row] for rows in own for row in rows}, budget) for own in plan]
     batches = plan[ranks.rank] + [[] for _ in range(max(map(len, plan)) - len(plan[ranks.rank]))]

@@ -17,10 +17,15 @@ _FILE_TIMEOUT = 30.0
 
 
 class UserFunction:
-    """A function, or a reference to one. Its module is imported on first use, in the process that calls it."""
+    """A function, or a reference to one. Its module is imported on first use, in the process that calls it.
 
-    def __init__(self, given: str | Callable[..., Any]) -> None:
+    For messages, ``kind`` says what it is, and ``option`` where the user named it.
+    """
+
+    def __init__(self, given: str | Callable[..., Any], kind: str = "reward", option: str = "--model.rewards") -> None:
         self.given = given
+        self._kind = kind
+        self._option = option
         self.path: Path | None = None
         self._loaded: tuple[Callable[..., Any], ModuleType] | None = None
         if not isinstance(given, str):
@@ -31,18 +36,18 @@ class UserFunction:
         self.name = self._attribute.rpartition(".")[2]
         if self._module.endswith(".py"):
             self.path = Path(self._module).expanduser().resolve()
-            require(self.path.is_file(), f"The reward file {self.path} does not exist. {self._fix}")
+            require(self.path.is_file(), f"The {kind} file {self.path} does not exist. {self._fix}")
             return
         require(
             all(part.isidentifier() for part in self._module.split(".")),
-            f"Cannot read the reward {given!r}. Write it as file.py:function, or package.module:function.",
+            f"Cannot read the {kind} {given!r}. Write it as file.py:function, or package.module:function.",
         )
         if str(Path.cwd()) not in sys.path:  # as `python -m` has it, and the `mmrl` command does not
             sys.path.append(str(Path.cwd()))
         package = self._module.partition(".")[0]
         require(
             package in sys.modules or find_spec(package) is not None,
-            f"The reward's package {package} is neither installed nor in this folder. {self._fix}",
+            f"The {kind}'s package {package} is neither installed nor in this folder. {self._fix}",
         )
 
     def __getstate__(self) -> dict[str, Any]:
@@ -50,7 +55,7 @@ class UserFunction:
 
     @property
     def _fix(self) -> str:
-        return f"Correct {self.given!r} in --model.rewards."
+        return f"Correct {self.given!r} in {self._option}."
 
     def timeout(self, given: float | None) -> float:
         """A function given in Python has no timeout by default, since it may share state with its caller."""
@@ -71,12 +76,12 @@ class UserFunction:
             return import_file(self.path) if self.path else import_module(self._module)
         except SystemExit as error:
             raise RewardError(
-                f"The reward {what} ended as it started: importing it calls sys.exit({error.code!r}). "
+                f"The {self._kind} {what} ended as it started: importing it calls sys.exit({error.code!r}). "
                 "Move that under `if __name__ == '__main__':`."
             ) from error
         except Exception as error:
             fix = "Install what it imports." if isinstance(error, ImportError) else "Fix the file."
-            raise ConfigError(f"Importing the reward {what} failed with {brief(error)}. {fix}") from error
+            raise ConfigError(f"Importing the {self._kind} {what} failed with {brief(error)}. {fix}") from error
 
     def _find(self, module: ModuleType) -> Callable[..., Any]:
         found: Any = module

@@ -61,7 +61,7 @@ def replying(status, body):
 )
 def test_a_server_of_another_kind(status, body, message):
     with replying(status, body) as url, pytest.raises(MMRLError, match=message):
-        VLLMServerSampler(url)._call("mmrl_describe")
+        VLLMServerSampler(url)._client.call("mmrl_describe")
 
 
 @pytest.mark.parametrize("listens", [False, True], ids=["down", "silent"])
@@ -71,4 +71,4 @@ def test_a_server_that_does_not_answer(listens):
             own.bind(("127.0.0.1", 0))
         sampler = VLLMServerSampler(f"http://127.0.0.1:{own.getsockname()[1]}/v1", timeout=0.1)
         with pytest.raises(MMRLError, match=r"gave no usable reply .* that it is up"):
-            sampler._call("mmrl_describe")
+            sampler._client.call("mmrl_describe")
