@@ -71,7 +71,7 @@ def _later(size, folder):
 
 def _qwen25(size, folder):
     text, vision, rows = SHAPES[size]
-    tokenizer = byte_tokenizer(QWEN_TOKENS, size=rows - _SPARE_ROWS)
+    tokenizer = byte_tokenizer(QWEN_TOKENS, size=min(rows, SHAPES["3B"][2]) - _SPARE_ROWS)  # the sizes share theirs
     sizing = {"size": {"shortest_edge": 3136, "longest_edge": 12845056}}
     tf.Qwen2_5_VLProcessor(
         image_processor=tf.Qwen2VLImageProcessor(**sizing),

@@ -21,6 +21,7 @@ examples:
   mmrl explain --model exported --video cups.mp4 --prompt "Where is the ball?" --completion "Left." --out cups.html"""
 # The loaders' messages speak of a training run. Here the same settings have other names.
 _WORDING = {
+    r"--model\.teacher\.model_name": "--teacher",
     r"--model\.model_name": "--model",
     r"--(model|data)\.(?=processor|chat_template_kwargs|revision|trust_remote_code|num_frames)": "--",
     r", or take the record out": "",
@@ -70,6 +71,8 @@ def _parse(words: list[str]) -> Namespace:
     add("--json", metavar="FILE", type=Path, help="write the tokens and their numbers here too")
     add("--num_frames", metavar="N", type=int, help="frames to take from the video (default: 8)")
     add("--max_new_tokens", metavar="N", type=int, default=256, help="the longest completion (default: 256)")
+    add("--teacher", metavar="NAME_OR_DIR", help="also show by how much this model finds each token likelier")
+    add("--teacher_hint", metavar="TEXT", help="text that the teacher alone reads (default teacher: the model itself)")
     add("--processor", metavar="NAME_OR_DIR", help="where the processor is (default: with the model)")
     add("--processor_kwargs", metavar="MAP", default="{}", help="as in training: '{do_image_splitting: false}'")
     add("--chat_template_kwargs", metavar="MAP", default="{}", help="as in training: '{enable_thinking: false}'")
@@ -123,7 +126,15 @@ def _sample(options: Namespace) -> Sample:
     clips = [readers.load_video(options.video, options.num_frames or 8, frame_rate=1)] if options.video else []
     chat = import_module("mmrl.datamodules.layouts.chat").Chat.read(options.prompt)
     chat.place({"image": len(images), "video": len(clips)})
-    return Sample(chat.messages, images, clips, origin="--prompt")
+    return Sample(chat.messages, images, clips, columns={"hint": options.teacher_hint}, origin="--prompt")
+
+
+def _teachers(options: Namespace, origin: Any, adapter: Any) -> Any:
+    from mmrl.teachers.roster import Roster, Teacher
+
+    if not (options.teacher or options.teacher_hint):
+        return None
+    return Roster([Teacher(options.teacher, hint=options.teacher_hint and "{{ hint }}")], origin, adapter)
 
 
 def _explain(options: Namespace) -> Any:
@@ -134,6 +145,7 @@ def _explain(options: Namespace) -> Any:
     from mmrl.policy.loading import load_adapter, load_policy
     from mmrl.policy.origin import find_origin
     from mmrl.policy.policy import PolicyOptions
+    from mmrl.policy.preparer import Preparer
     from mmrl.records.rollouts import Sampling
 
     # SmolVLM's video processor remarks on every setting that is meant for its image processor.
@@ -148,6 +160,9 @@ def _explain(options: Namespace) -> Any:
     origin = find_origin(options.model, trust_remote_code=options.trust_remote_code == "true", **settings)
     adapter = load_adapter(origin)
     prompt = adapter.prepare(sample, sample.images, sample.videos)
+    teachers = _teachers(options, origin, adapter)
+    if teachers:
+        prompt = teachers.preparer(Preparer(adapter, None))(sample, sample.images, sample.videos)
     ids = None if options.completion is None else completion_ids(adapter, options.completion)
     length = len(ids) if ids else options.max_new_tokens
     require(
@@ -157,4 +172,6 @@ def _explain(options: Namespace) -> Any:
     )
     dtype = torch.float32 if device.type == "cpu" else "auto"
     policy = load_policy(origin, adapter, PolicyOptions(), dtype).to(device)
-    return explain(policy, prompt, Sampling(temperature=0, max_new_tokens=length, seed=options.seed), ids)
+    if teachers:
+        teachers.load(lambda *source: load_policy(*source, PolicyOptions(), dtype).to(device))
+    return explain(policy, prompt, Sampling(temperature=0, max_new_tokens=length, seed=options.seed), ids, teachers)

@@ -5,7 +5,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mmrl.credit.base import TokenCredit
-from mmrl.records.part import Run
+from mmrl.records.part import Run, Traits
 from mmrl.records.rollouts import Rollouts
 from mmrl.utils.errors import require
 
@@ -13,6 +13,7 @@ from mmrl.utils.errors import require
 class SpanCredit(TokenCredit):
     """Reads what the reward of a given name left in ``rollouts.token_rewards``."""
 
+    traits: Traits = ("reads_reward",)
     _example = "SpanJudge"
 
     def __init__(self, reward: str) -> None:

@@ -46,7 +46,7 @@ class OnlyTaught(TokenCredit):
 
 
 class Weighted(Objective):
-    """A term as the whole loss. Each token's advantage starts at 1 and weighs it, so credit rules choose what is learnt."""
+    """A term as the whole loss. Each token's advantage starts at 1 and weighs it, so that credit rules act on it."""
 
     traits: Traits = ("ignores_rewards",)
 

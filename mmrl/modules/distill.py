@@ -58,8 +58,8 @@ class Distill(GRPO):
         elif isinstance(method, LossTerm):
             require(
                 objective is None,
-                f"Without a reward, {type(method).__name__} is the whole loss, so {type(objective).__name__} would have "
-                "no effect. Set --model.method sampled or --model.use_rewards true.",
+                f"Without a reward, {type(method).__name__} is the whole loss, so {type(objective).__name__} would "
+                "have no effect. Set --model.method sampled or --model.use_rewards true.",
             )
             objective = Weighted(method)
         judged = any("reads_correct" in traits_of(each) for each in rules) or (teacher and teacher.reads_correct)
@@ -96,7 +96,14 @@ def _as_method(method: Distillation | Form) -> Distillation:
 
 
 def _reject_what_needs_a_reward(parts: list[Part], options: dict[str, Any]) -> None:
-    of_rewards = {"assumes_z_score", "replaces_advantage", "sorts_by_reward", "reads_reward"}
+    of_rewards = {
+        "assumes_z_score",
+        "learns_from_ties",
+        "makes_own_reward",
+        "reads_reward",
+        "replaces_advantage",
+        "sorts_by_reward",
+    }
     needing = [name for name in ("advantage", "bonuses", "dynamic_sampling") if options.get(name)]
     needing += [type(each).__name__ for each in parts if traits_of(each) & of_rewards]
     require(

@@ -7,6 +7,7 @@ from mmrl.pages.tokens import token_texts
 from mmrl.pages.writing import data_uris
 from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Rollouts
+from mmrl.signals.teacher import teacher_gap
 
 Excerpt = dict[str, Any]
 
@@ -67,6 +68,8 @@ def _completion(rollouts: Rollouts, row: int, tokenizer: Any, credited: bool) ->
     per_token = {"entropy": rollouts.signals.get("entropy")}
     if credited:
         per_token |= {"credit": rollouts.token_advantage * rollouts.loss_mask, "learns": rollouts.loss_mask}
+        if "teacher_logp" in rollouts.signals and rollouts.signals["teacher_mask"][row].any():
+            per_token["gap"] = teacher_gap(rollouts)
     return {
         "tokens": [tokens[place] for place in kept],
         "special": [kept.index(place) for place in special if not half <= place < half + left_out],

@@ -1,5 +1,6 @@
 """What ``mmrl explain`` measures of one completion, and its page."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,8 +17,11 @@ from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Rollouts, Sampling
 from mmrl.records.thumbnails import Preview
 from mmrl.samplers import NativeSampler
+from mmrl.scaling.ranks import Ranks
 from mmrl.signals import BlackenedPatches, Models, ShuffledFrames, ViewLogp
 from mmrl.signals.builtin import measure, resolve
+from mmrl.signals.teacher import has_teacher, teacher_gap
+from mmrl.teachers.roster import Roster
 from mmrl.utils.errors import require
 from mmrl.utils.formats import FORMAT_VERSION
 from mmrl.utils.seeds import derive_seed
@@ -30,6 +34,7 @@ _SIGNALS = {
     "entropy": ("Entropy", "How unsure the model was"),
     "visual": ("Visual dependence", "Less likely if the image is black"),
     "temporal": ("Temporal dependence", "Less likely if frames are shuffled"),
+    "teacher": ("Teacher gap", "Likelier to the teacher, or less so"),
 }
 _METHODS = {
     "PEPO": "Hidden states like the image's",
@@ -48,7 +53,8 @@ class Explanation:
         tokens: The text of each token.
         special: The indices of the tokens that write nothing, and are given by name.
         truncated: Whether the completion was truncated at the length limit.
-        signals: Entropy and the two dependences, in nats. None where the model's media cannot be altered.
+        signals: Entropy and the two dependences, in nats. None where the model's media cannot be altered. With a
+            teacher, also its gap.
         credit: For each method that the model allows, what a token gets if the completion's advantage is 1.
     """
 
@@ -89,6 +95,9 @@ class Explanation:
         elif kind == "temporal" and not self.prompt.has_order:
             note = f"0 throughout: {'the frames are all alike' if self.prompt.sample.videos else 'there is no video'}."
         low, high = 0.0, max([_LEAST_SCALE, *(values or [])])
+        if kind == "teacher" and values:
+            high = max(high, -min(values))
+            low = -high
         if kind == "credit" and values and min(values) < high:
             low = min(values)  # PEPO's weights are all near 1, and would look alike on a scale from 0
         return {"title": title, "about": about, "kind": kind, "numbers": values, "low": low, "high": high, "note": note}
@@ -135,7 +144,18 @@ def temporal_dependence(policy: Policy, completion: Rollouts) -> Float[Tensor, "
     return torch.stack([completion.signals[LOGP] - ViewLogp(view)(each, Models(policy)) for each in reseeded]).mean(0)
 
 
-def explain(policy: Policy, prompt: Prompt, sampling: Sampling, ids: list[int] | None = None) -> Explanation:
+def _teacher_gap(policy: Policy, completion: Rollouts, teachers: Roster) -> Float[Tensor, "batch token"]:
+    teachers.score(completion, policy, Ranks(), lambda _: nullcontext(policy))
+    require(
+        bool(has_teacher(completion).any()),
+        "The teacher did not score the completion. Shorten its hint, or make the media smaller.",
+    )
+    return teacher_gap(completion)
+
+
+def explain(
+    policy: Policy, prompt: Prompt, sampling: Sampling, ids: list[int] | None = None, teachers: Roster | None = None
+) -> Explanation:
     """Measure these tokens, or else the model's own completion, with the views and rules that training uses."""
     if ids is None:
         completion = NativeSampler()(policy, [prompt], sampling, PASS_SIGNALS)
@@ -149,6 +169,8 @@ def explain(policy: Policy, prompt: Prompt, sampling: Sampling, ids: list[int] |
         signals["visual"] = visual_dependence(policy, completion)[0].tolist()
         signals["temporal"] = temporal_dependence(policy, completion)[0].tolist()
         rules += [VideoKTRCredit(), VPPOCredit(), PGPOCredit()]
+    if teachers:
+        signals["teacher"] = _teacher_gap(policy, completion, teachers)[0].tolist()
     measure(resolve(need for rule in rules for need in rule.needs).values(), completion, Models(policy))
     # Each rule gets a copy, since one may narrow the loss mask.
     credit = {type(rule).__name__.removesuffix("Credit"): rule(completion.select([0]))[0].tolist() for rule in rules}

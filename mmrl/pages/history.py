@@ -18,6 +18,7 @@ _MOST_LINES = 6
 _CHARTS = {
     "Reward": r"(train|val)/reward",
     "Entropy": r"(train|val)/entropy|train/entropy_target",
+    "Teacher gap": r"train/teacher_(abs_)?gap",
     "Completion length": r"(train|val)/length",
     "Validation": r"val/pass@\d+",
     "Each reward": r"train/reward/[^/]+",
@@ -29,6 +30,7 @@ _HEADLINES = {
     "val/reward": "Held-out reward",
     "test/reward": "Test reward",
     "train/reward": "Training reward",
+    "train/teacher_abs_gap": "Gap to the teacher",
     "train/entropy": "Entropy",
     "train/length": "Completion length",
 }
@@ -95,7 +97,7 @@ class History:
         for title, pattern in _CHARTS.items() if self.training else ():
             names = sorted((name for name in rest if re.fullmatch(pattern, name)), key=_order)[:_MOST_LINES]
             if lines := {_label(title, name): rest.pop(name) for name in names}:
-                charts.append(chart(title, lines, run["step"], from_zero=True))
+                charts.append(chart(title, lines, run["step"], from_zero=title != "Teacher gap"))
         others = [chart(name, {"last": rest[name]}, run["step"]) for name in sorted(rest)] if self.training else []
         training = {step: self._panel(excerpts) for step, excerpts in self.training.items()}
         evaluation = {step: self._panel(excerpts) for step, excerpts in self.evaluation.items()}
@@ -110,6 +112,9 @@ class History:
             phases=self._phases(),
             training=training,
             evaluation=evaluation,
+            has_gap=any(
+                "gap" in each for step in self.training.values() for group in step for each in group["answers"]
+            ),
             entropy_scale=max([0.05, *(panel.most_entropy for panel in self._rendered)]),
         )
 

@@ -11,6 +11,7 @@ from mmrl.planning.advice import advice
 from mmrl.planning.gpu import Device
 from mmrl.planning.ledger import GIB, Cost
 from mmrl.planning.step import simulate_step
+from mmrl.planning.teachers import with_views
 from mmrl.planning.workload import Workload, unlike
 from mmrl.policy.paths.choice import layer_types
 from mmrl.records.prompt import Prompt, PromptBatch
@@ -64,14 +65,18 @@ def make_plan(trainer: Trainer, module: TrainingModule, data: Any, workload: Wor
     )
     sampler = module.sampler
     prompt = workload.prompt(replace(module.preparer, qwen_vl_utils=data.qwen_vl_utils), data.clip_reader)
+    prompt = with_views(prompt, module.teachers, data.clip_reader, data.qwen_vl_utils)
+    pair = module.source.responses == "pair"
     if recorded:
-        prompt = workload.answered(prompt, module.preparer.adapter.tokenizer, length)
+        prompt = workload.answered(prompt, module.preparer.adapter.tokenizer, length, pair)
         workload = replace(workload, answer_tokens=min(length, longest))  # validation still samples
     validates = data.sources["val"] is not None and trainer.limit_val_batches
     sizes = [data.batch_size, data.val_batch_size] if validates else [data.batch_size]
     batches = [PromptBatch(unlike(prompt, size), [], False) for size in sizes]
     phases = simulate_step(trainer, module, batches, workload, device)
-    answers = "a response" if recorded else f"{module.sampling.group_size} completions"
+    answers = f"{module.sampling.group_size} completion{'s' * (module.sampling.group_size > 1)}"
+    if recorded:
+        answers = "two responses" if pair else "a response"
     assumed = (
         f"{data.batch_size} prompt{'s' * (data.batch_size > 1)} of {len(prompt):,} tokens{_media(prompt)}, "
         f"each with {answers} of {length:,}"
@@ -117,5 +122,10 @@ def _not_run(module: TrainingModule, sampling: str | None) -> Iterator[str]:
             "Short completions: a micro-batch then holds more images, and training the vision encoder on them can take "
             "more memory. Try --answer_tokens 32 too."
         )
+    members = [each for teacher in module.teachers.teachers for each in teacher.members]
+    if any(each.url for each in members):
+        yield "The teacher's server: neither its memory nor its work is counted."
+    if any(each.hint for each in members):
+        yield "The teacher's hint: it is taken to be as long as --text_tokens, and any sibling."
     if module.dynamic_sampling:
         yield "Dynamic sampling: one round is counted."

@@ -71,8 +71,23 @@ class Repeats:
             return torch.zeros_like(rollouts.old_logp, requires_grad=learning)
 
         return self.once(
-            key, lambda: score(rollouts, signals), lambda: Scores(blank(), {name: blank() for name in signals})
+            key,
+            lambda: score(rollouts, signals),
+            lambda: Scores(blank(), {getattr(each, "name", each): blank() for each in signals}),
         )
+
+    def read(self, read: Callable[..., Any], scorer: Any, model: Policy, policy: Policy, part: Rollouts) -> Any:
+        """A teacher's pass."""
+        self._keep_features(model, part)
+        key = ("read", scorer, self._shape(part))
+
+        def blank() -> tuple[Tensor, Tensor]:
+            (shape, dtype), *_ = self._features[key]
+            return torch.zeros(shape[0], device=model.device), torch.empty(shape, dtype=dtype, device="cpu")
+
+        logp, kept = self.once(key, lambda: read(scorer, model, policy, part), blank)
+        self._features[key] = [(kept.shape, kept.dtype)]
+        return logp, kept
 
     def divergence(self, policy: Policy, divergence: Callable[..., Tensor], *both: Rollouts) -> Tensor:
         """The two passes that compare a micro-batch with its altered copy."""

@@ -24,14 +24,16 @@ from mmrl.planning.ledger import Cost, Ledger
 from mmrl.planning.recurrent import SCAN, RepeatedScan
 from mmrl.planning.repeats import Repeats
 from mmrl.planning.sampling import stand_in
+from mmrl.planning.teachers import dummy_teaching
 from mmrl.planning.workload import Workload
 from mmrl.records.prompt import PromptBatch
 from mmrl.rewards.score import Score
 from mmrl.scaling.ranks import Ranks
 from mmrl.scaling.strategy import FSDP
+from mmrl.teachers.passes import Scorer
 from mmrl.training import gradient
 
-_PHASES = ("at_rest", "sample", "reference", "signals", "old_policy", "update", "optimizer", "validate")
+_PHASES = ("at_rest", "sample", "teacher", "reference", "signals", "old_policy", "update", "optimizer", "validate")
 
 
 def simulate_step(
@@ -62,9 +64,11 @@ def simulate_step(
         for runner in module.rewards._runners.values():
             stack.enter_context(patch.object(runner, "scores", _alternating))
         stack.enter_context(patch.object(PreTrainedModel, "from_pretrained", classmethod(_weightless)))
+        stack.enter_context(dummy_teaching(workload, module.preparer.adapter.tokenizer))
         # Each rank has for this one what this one has for it.
         stack.enter_context(patch.object(Ranks, "_deliver", lambda _, values: values))
-        module.origin.changes = []  # a checkpoint or a PEFT folder changes only the weights' values
+        for origin in (module.origin, *module.teachers.origins):
+            origin.changes = []  # a checkpoint or a PEFT folder changes only the weights' values
         module.policy_options.feature_cache_gb = 0  # it is in host memory, and serves only later epochs
         trainer.callbacks.append(_Instruments(repeats, stack))  # type: ignore[attr-defined]
         trainer.fit_loop.epoch_loop.max_steps = module.minibatches * module.passes
@@ -110,6 +114,12 @@ class _Instruments(Callback):
         for policy in (module.policy, *module._references):
             self._wrap(policy, "score", partial(repeats.score, policy))
             self._wrap(policy, "divergence", partial(repeats.divergence, policy))
+        for model in module.teachers.models.values():
+            self._wrap(model.adapter, "encode", repeats.encode)
+        if module.teachers.teachers:
+            self._wrap(module._measurer, "teach", partial(self._in_phase, "teacher"))
+            read = Scorer.read
+            self.patches.enter_context(patch.object(Scorer, "read", lambda *args: repeats.read(read, *args)))
         if hasattr(source := inspect.getmodule(type(module.policy.model)), SCAN):
             self._wrap(source, SCAN, RepeatedScan(self.ledger))
         self._wrap(gradient, "accumulating", repeats.accumulating)
@@ -141,6 +151,8 @@ class _Instruments(Callback):
             yield value
 
     def _running(self, running: Any, reference: bool) -> Any:
+        if self.ledger.cost is self.ledger.phases.get("teacher"):
+            return running(reference)
         return self._within("reference" if reference else "signals", running, reference)
 
 

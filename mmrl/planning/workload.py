@@ -41,10 +41,9 @@ class Workload:
     def prompt(self, preparer: Preparer, clip_reader: Any = None) -> Prompt:
         """A prompt with an image, or with a video if there is a DataModule's reader of videos."""
         limit, scale, words = preparer.max_prompt_tokens, 1.0, self.text_tokens
-        alphabet = _alphabet(preparer.adapter.tokenizer)
         fitted = False
         while True:
-            text = preparer.adapter.tokenizer.decode((alphabet * words)[:words])
+            text = self.text(preparer.adapter.tokenizer, words)
             images, clips = self._media(scale, clip_reader) if preparer.adapter.reads_media else ([], [])
             marks = [{"type": "image"}] * len(images) + [{"type": "video"}] * len(clips)
             sample = Sample([{"role": "user", "content": [*marks, {"type": "text", "text": text}]}], images, clips)
@@ -69,16 +68,18 @@ class Workload:
         width, height = (max(1, int(side * scale)) for side in self.media_size)
         if reader is None:
             return [Image.new("RGB", (width, height), "white")], []
-        count = reader.most_frames()
-        shades = (255 - np.arange(count) % 255).astype(np.uint8)
-        frames = np.broadcast_to(shades[:, None, None, None], (count, height, width, 3))
-        return [], [Clip(frames, [frame / (reader.fps or 1) for frame in range(count)], reader.max_pixels)]
+        return [], [blank_clip(height, width, reader)]
 
-    def answered(self, prompt: Prompt, tokenizer: Any, length: int) -> Prompt:
-        """The prompt with a recorded response of so many tokens."""
-        ids = [*(_alphabet(tokenizer) * length)[: length - 1], tokenizer.eos_token_id]
-        sample = replace(prompt.sample, responses=[Response(tokenizer.decode(ids[:-1]))])
-        return replace(prompt, sample=sample, responses=[torch.tensor(ids)])
+    def text(self, tokenizer: Any, tokens: int) -> str:
+        """Words of so many tokens."""
+        return tokenizer.decode((_alphabet(tokenizer) * tokens)[:tokens])
+
+    def answered(self, prompt: Prompt, tokenizer: Any, length: int, pair: bool) -> Prompt:
+        """The prompt with a recorded response of so many tokens, or a pair of them."""
+        scores, ids = [1.0, 0.0] if pair else [None], _alphabet(tokenizer) * (length + 1)
+        rows = [[*ids[start : start + length - 1], tokenizer.eos_token_id] for start in range(len(scores))]
+        responses = [Response(tokenizer.decode(row[:-1]), score) for row, score in zip(rows, scores, strict=True)]
+        return replace(prompt, sample=replace(prompt.sample, responses=responses), responses=[*map(torch.tensor, rows)])
 
     def completions(self, policy: Policy, prompts: Sequence[Prompt], sampling: Sampling) -> Rollouts:
         """A group of completions for each prompt, which differ and are all equally long."""
@@ -96,20 +97,29 @@ class Workload:
         ).to(policy.device)
 
 
+def blank_clip(height: int, width: int, reader: Any) -> Clip:
+    """As many frames as this reader takes of a long video."""
+    count = reader.most_frames()
+    shades = (255 - np.arange(count) % 255).astype(np.uint8)
+    frames = np.broadcast_to(shades[:, None, None, None], (count, height, width, 3))
+    return Clip(frames, [frame / (reader.fps or 1) for frame in range(count)], reader.max_pixels)
+
+
 def unlike(prompt: Prompt, count: int) -> list[Prompt]:
     """Copies of a prompt that share its pixels, and which the policy takes for different images."""
-    return [
-        replace(
-            prompt,
-            sample=replace(prompt.sample, id=str(number)),
-            media=[replace(each, digests=_digests(number, len(each.digests))) for each in prompt.media],
-        )
-        for number in range(count)
-    ]
+    return [_numbered(prompt, str(number), "") for number in range(count)]
 
 
-def _digests(number: int, frames: int) -> tuple[bytes, ...]:
-    return tuple(f"{number}/{frame}".encode() for frame in range(frames))
+def _numbered(prompt: Prompt, number: str, view: str) -> Prompt:
+    def digests(frames: int) -> tuple[bytes, ...]:
+        return tuple(f"{number}/{view}/{frame}".encode() for frame in range(frames))
+
+    return replace(
+        prompt,
+        sample=replace(prompt.sample, id=number),
+        media=[replace(each, digests=digests(len(each.digests))) for each in prompt.media],
+        for_teachers={name: _numbered(each, number, name) for name, each in prompt.for_teachers.items()},
+    )
 
 
 def _alphabet(tokenizer: Any) -> list[int]:

@@ -12,7 +12,7 @@ from mmrl.utils.errors import positive, require
 
 
 class DPOLoss(Objective):
-    """Each token gets the loss of its pair. Its advantage weighs its log-ratio, so credit rules make DPO token-level."""
+    """Each token gets the loss of its pair. Its advantage weighs its log-ratio, so that credit rules act on it."""
 
     spans = "group"
     needs: tuple[object, ...] = ("ref_logp",)

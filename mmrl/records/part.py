@@ -25,6 +25,7 @@ Trait = Literal[
     "raises_entropy",
     "reads_attention",
     "reads_correct",
+    "reads_reward",
     "replaces_advantage",
     "replaces_policy_loss",
     "saves_at_end",

@@ -17,7 +17,7 @@ Logp = Float[Tensor, "token vocabulary"]
 
 
 class TeacherLogp(Signal):
-    """``<teacher>_logp``: each token's log-prob under a teacher. It comes with ``<teacher>_mask``, 1 where it scored."""
+    """``<teacher>_logp``: each token's log-prob under a teacher. ``<teacher>_mask`` is 1 where it scored."""
 
     def __init__(self, teacher: str = TEACHER) -> None:
         self.teacher = teacher

@@ -17,7 +17,6 @@ from mmrl.teachers.passes import Kept
 from mmrl.teachers.prompts import view_of
 from mmrl.teachers.teacher import Teacher
 from mmrl.utils.devices import upload
-from mmrl.utils.errors import MMRLError
 from mmrl.utils.seeds import derive_seed
 
 _ASKS_FOR_PLACE = re.compile(r"\b(bbox|(provide|output|give|return)\b[^.?]{0,40}\b(bounding box|coordinates))", re.I)
@@ -99,8 +98,6 @@ class Lesson:
 
     def keep(self, seat: int, rows: Sequence[int], logp: Float[Tensor, "token"], kept: Kept) -> None:
         """Hand what the teacher found for these rows of ``rollouts`` to the completions that they stand for."""
-        if not logp.isfinite().all():
-            raise MMRLError("The teacher's log-probs are NaN or infinite. Check its weights.")
         own, copies = self._own, [self._copies[row] for row in rows]
         lengths = [len(self._keys[each[0]][1]) for each in copies]
         places = [row for each in copies for row in each]

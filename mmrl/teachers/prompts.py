@@ -32,6 +32,12 @@ def crop_of(sample: Sample) -> Any:
     return None if not sample.images or (isinstance(crop, str | list) and not crop) else crop
 
 
+def reader_for(teacher: Teacher, reader: Any) -> Any:
+    """The DataModule's reader of videos, with the teacher's settings."""
+    reader = replace(reader, max_pixels=teacher.max_pixels or reader.max_pixels)
+    return replace(reader, num_frames=teacher.num_frames, fps=None, max_frames=None) if teacher.num_frames else reader
+
+
 @dataclass
 class TeachingPreparer(Preparer):
     """Also prepares each teacher's prompt.
@@ -91,7 +97,5 @@ class TeachingPreparer(Preparer):
             self.clip_reader is not None,
             "The teacher's num_frames and max_pixels read each video again from its source. Use VideoDataModule.",
         )
-        reader = replace(self.clip_reader, max_pixels=teacher.max_pixels or self.clip_reader.max_pixels)
-        if teacher.num_frames:
-            reader = replace(reader, num_frames=teacher.num_frames, fps=None, max_frames=None)
+        reader = reader_for(teacher, self.clip_reader)
         return [reader(source) for source in sample.videos]

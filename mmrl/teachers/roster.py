@@ -87,10 +87,18 @@ class Roster:
         """Whether one is the starting model."""
         return any(_is_start(seat.member) for seat in self._seats)
 
+    @property
+    def adapters(self) -> dict[str, Adapter]:
+        """What prepares each view."""
+        return {view: adapter for view, (_, adapter, _) in self._views.items() if view}
+
+    @property
+    def origins(self) -> list[Origin]:
+        return [seat.origin for seat in self._seats]
+
     def preparer(self, preparer: Preparer) -> Preparer:
         """The policy's, which now prepares the teachers' prompts too."""
-        adapters = {view: adapter for view, (_, adapter, _) in self._views.items() if view}
-        return TeachingPreparer(**vars(preparer), teachers=self.teachers, adapters=adapters)
+        return TeachingPreparer(**vars(preparer), teachers=self.teachers, adapters=self.adapters)
 
     def set_up(self, signals: Iterable[Signal], sampling: Sampling) -> None:
         """Learn from the run's signals what each teacher must keep, and check those behind a server."""
@@ -171,7 +179,7 @@ class Roster:
                 yield model
 
     def distribution(self, name: str, part: Rollouts, policy: Policy) -> Callable[[Logp, Int[Tensor, "token"]], Logp]:
-        """For a micro-batch: a teacher's log-probs at some of its tokens. Where it scored none, they are the policy's."""
+        """For a micro-batch: a teacher's log-probs at some of its tokens, or the policy's where it did not score."""
         may_end, lengths, members = may_end_at(part), part.lengths.tolist(), []
         rows: list[tuple[Prompt, Any]] = keys_of(part)
         for number, seat in enumerate(self._seats):

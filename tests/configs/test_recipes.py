@@ -10,6 +10,7 @@ from mmrl.cli.recipes import recipes
 from mmrl.cli.trainer import TrainerCLI
 from mmrl.samplers import NativeSampler, VLLMSampler
 from tests.helpers import read_jsonl, read_metrics, write_jsonl
+from tests.mmrl.teachers.models import save_teacher
 
 RL_RECIPES = [name for name in recipes() if not name.startswith(("quickstart", "video-r1"))]
 TOP_P = {"video-ktr": 0.95, "vppo": 0.99, "pgpo": 0.99}
@@ -93,6 +94,7 @@ def test_a_gpu_recipe_trains_with_a_tiny_model_and_other_data(name, project, mmr
         "--trainer.max_epochs 1 --trainer.accelerator cpu --trainer.strategy auto --trainer.devices 1",
         "--trainer.num_nodes 1 --trainer.num_sanity_val_steps 0",
     ]
+    words += [f"--model.teacher {save_teacher(model, project / 'teacher')}"] if "distill" in name else []
     status, printed = mmrl("fit", "--config", name, *" ".join(words).split())
     assert status == 0, printed
     assert read_metrics(project / "runs" / name / "version_0")[0]["train/grad_norm"] > 0

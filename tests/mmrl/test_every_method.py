@@ -56,6 +56,7 @@ def name_of(value):
 
 RULES, OBJECTIVES = classes(TokenCredit, credit), classes(Objective, objectives)
 OBJECTIVES.remove(CrossEntropy)  # it is SFT's alone: see modules/test_sft.py
+METHODS = [cls for cls in classes(GRPO, modules) if not issubclass(cls, modules.Distill)]  # see distillation/
 OTHERS = [cls for base in (Aggregation, Correction, LossTerm) for cls in classes(base, objectives)]
 OTHERS.remove(objectives.RouterLoss)  # it has no value for a token, and needs experts: see policy/test_experts.py
 
@@ -315,10 +316,10 @@ def recipe(cls):
 
 
 def test_every_method_has_a_case_and_is_named_in_the_docs():
-    kinds = [getattr(advantages, name) for name in advantages.__all__] + classes(GRPO, modules)
+    kinds = [getattr(advantages, name) for name in advantages.__all__] + METHODS
     exported = [cls for cls in (*RULES, *OBJECTIVES, *OTHERS) if cls.__name__ in (*credit.__all__, *objectives.__all__)]
     run = {"GRPO", *re.findall(r"\w+", " ".join(LINES))}
-    for cls in classes(GRPO, modules):  # a part that a recipe brings is run with it
+    for cls in METHODS:  # a part that a recipe brings is run with it
         run |= {type(part).__name__ for part in recipe(cls).parts if cls.__name__ in run}
     assert [cls.__name__ for cls in (*kinds, *exported) if cls.__name__ not in run] == []
     named = {word for page in (ROOT / "docs").glob("*.md") for word in re.findall(r"\w+", page.read_text("utf-8"))}
@@ -360,7 +361,7 @@ RECIPES = {
 }
 
 
-@pytest.mark.parametrize("cls", classes(GRPO, modules), ids=name_of)
+@pytest.mark.parametrize("cls", METHODS, ids=name_of)
 def test_what_each_recipe_sets(cls):
     module, (average, clips, kl_coef, dynamic) = recipe(cls), RECIPES[cls.__name__]
     assert isinstance(module.loss.aggregation, average)

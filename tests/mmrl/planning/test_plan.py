@@ -57,10 +57,11 @@ def test_a_micro_batch_of_3b_takes_few_operations(plan):
 
 
 @pytest.mark.parametrize("recipe", [name for name in recipes() if "quickstart" not in name])
-def test_every_gpu_recipe_takes_under_70_gib(recipe, plan):
+def test_every_gpu_recipe_takes_under_70_gib(recipe, plan, shape):
     name = re.search(r"model_name: \S*?(Qwen3\S*?B|\d+B)", recipes()[recipe].read_text())[1]
     one_update = "--data.batch_size 16 --model.minibatches 1" * name.startswith("Qwen3")  # of four, to save time
-    found = plan(f"--config {recipe} {one_update}", name)
+    teacher = f"--model.teacher {shape('32B')}" if "distill" in recipe else ""
+    found = plan(f"--config {recipe} {one_update} {teacher}", name)
     assert found["fits"]
     assert found["phases"]["at_rest"]["peak_gib"] < found["phases"]["update"]["peak_gib"] <= found["peak_gib"] < 70
 
@@ -141,6 +142,23 @@ def test_padded_and_text_only_models_are_planned(kind, options, assumed, plan):
     found = plan(f"{options} {SHORT}", kind)
     assert assumed in found["text"]
     assert min(found["phases"][name]["tflop"] for name in ("sample", "update")) > 0
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--model Distill --model.teacher MODEL",
+        f"--model VisionOPD {FSDP}",
+        "--model GRPO --model.credit RLCSDCredit",
+        "--model Distill --model.method AOPD --model.teacher.model_name MODEL --model.teacher.url http://127.0.0.1:1",
+        "--model Distill --model.teacher.num_frames 4 --data VideoDataModule --data.num_frames 2",
+        "--model TGDPO --model.teacher MODEL --model.group_size null",
+    ],
+)
+def test_a_teacher_is_planned(options, plan, shape):
+    phases = plan(f"{SHORT} {options.replace('MODEL', shape('small'))}")["phases"]
+    assert phases["update"]["tflop"] > 0
+    assert (phases["teacher"]["tflop"] > 0) == ("url" not in options)
 
 
 def test_sft_samples_nothing(plan):

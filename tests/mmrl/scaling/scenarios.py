@@ -18,7 +18,25 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.optim import AdamW
 
-from mmrl import DAPO, FSDP, GRPO, PAPO, PEPO, PGPO, SFT, TGRPO, VPPO, LoRA, MMRLError, Speedups, VideoKTR
+from mmrl import (
+    DAPO,
+    DPO,
+    FSDP,
+    GRPO,
+    PAPO,
+    PEPO,
+    PGPO,
+    SFT,
+    TGDPO,
+    TGRPO,
+    VPPO,
+    Distill,
+    LoRA,
+    MMRLError,
+    Speedups,
+    Teacher,
+    VideoKTR,
+)
 from mmrl.credit import AnchorCredit, DelTACredit, FlowTracerCredit, PGPOCredit, THRCredit, TokenCredit, VERLCredit
 from mmrl.objectives import GSPO, TROLL, RouterLoss, SENTLoss
 from mmrl.policy.routers import find_routers, reading
@@ -26,6 +44,7 @@ from mmrl.records.sample import Response
 from mmrl.samplers import NativeSampler
 from mmrl.scaling.sharding import local
 from mmrl.signals import Signal
+from mmrl.teachers import RoutedTeacher
 from mmrl.utils.errors import brief
 from tests.helpers import Checksum, Recorder, clip, make_module, make_trainer, picture, sample
 from tests.mmrl.samplers.vllm.stand_in import on_a_shared_engine
@@ -134,7 +153,14 @@ def records(broken=()):
         found += [sample(f"Clip {batch}?", videos=[clip(batch, 3 + batch)]), sample(f"{batch}?", [picture(batch)])]
     for index in broken:
         found[index] = sample(f"Broken {index}.", [b"no image"])
-    return [replace(each, responses=[Response("Yes, " * (n % 3) + f"{n}.")]) for n, each in enumerate(found)]
+    return [
+        replace(
+            each,
+            responses=[Response("Yes, " * (n % 3) + f"{n}.", 1), Response("No" * (1 + n % 2), 0)],
+            columns={"teacher_id": "other" if each.videos else "own"},
+        )
+        for n, each in enumerate(found)
+    ]
 
 
 def rising_stare():
@@ -142,6 +168,7 @@ def rising_stare():
     return [STARE(target_share=1.05, fraction=0.3, step=0.1)]
 
 
+AVERAGED = {"cls": Distill, "teacher": lambda _: Teacher(ema_decay=0.5, hint="Go.")}
 METHODS = {cls.__name__: {"cls": cls} for cls in (GRPO, PEPO, VideoKTR, VPPO, PGPO)}
 VARIANTS = {
     # All of the first rank's groups tie, so it needs another's pixels: for the old policy and the encoder.
@@ -231,6 +258,18 @@ VARIANTS = {
     "unused module": {"callbacks": lambda: [UnusedModule()], "options": {"share_prefix": False, "group_size": 2}},
     # The first rank starts with no record, and the last batch of validation leaves the second without one.
     "sft": {"cls": SFT, "broken": (0, 1), "data": {"on_bad_record": "skip"}, "options": {"micro_batch_tokens": 90}},
+    # The first rank starts with no record, so it gets the teacher's states from the second, and lacks a domain later.
+    "teachers": {
+        "cls": Distill,
+        "broken": (0, 1),
+        "data": {"on_bad_record": "skip"},
+        "teacher": lambda model_of: RoutedTeacher({"other": model_of("teacher"), "own": Teacher(hint="Go.")}),
+        "options": {"micro_batch_tokens": 90, "use_rewards": True, "minibatches": 2},
+    },
+    "moving average": {**AVERAGED, "options": {"freeze_vision": False, "method": "jsd"}},
+    # A pair stays whole, and the rank without one makes as many calls as the other.
+    "dpo": {"cls": DPO, "broken": (0,), "data": {"on_bad_record": "skip"}, "options": {"share_prefix": False}},
+    "tgdpo": {"cls": TGDPO, "teacher": lambda model_of: model_of("teacher"), "options": {"lora": LoRA(3)}},
     "stare": {"cls": VideoKTR, "callbacks": rising_stare},
     "combined": {
         "cls": PEPO,
@@ -251,6 +290,8 @@ OTHERS = {
     "saves lora": {"options": {"lora": LoRA(4)}, "save": True},
     "saves stare": {"cls": VideoKTR, "callbacks": rising_stare, "steps": 2, "save": True},
     "resumes stare": {"cls": VideoKTR, "callbacks": rising_stare, "resume": "saves stare.ckpt"},
+    "saves average": {**VARIANTS["moving average"], "steps": 2, "save": True},
+    "resumes average": {**VARIANTS["moving average"], "resume": "saves average.ckpt"},
     "unbroken": {"cls": PEPO, "kind": "qwen3_vl"},
     "resumes": {"cls": PEPO, "kind": "qwen3_vl", "resume": "given.ckpt"},
 }
@@ -284,8 +325,11 @@ def run(name, model_of, folder, accelerator="cpu"):
     scenario = {"cls": GRPO, "kind": "qwen2_5_vl", "options": {}, **SCENARIOS[name]}
     count, devices = (int(os.environ.get(key, "1")) for key in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"))
     speedups = Speedups(compile=name == "bf16-mixed")  # on a GPU, each scenario would be compiled afresh
-    cls = (lambda model, group_size, **options: SFT(model, **options)) if scenario["cls"] is SFT else scenario["cls"]
-    module = make_module(cls, model_of(scenario["kind"]), speedups=speedups, **STEADY, **scenario["options"])
+    cls, options = scenario["cls"], {"speedups": speedups, **STEADY, **scenario["options"]}
+    if issubclass(cls, SFT | DPO):
+        cls = lambda model, group_size, **options: scenario["cls"](model, **options)  # noqa: E731
+    options |= {"teacher": scenario["teacher"](model_of)} if "teacher" in scenario else {}
+    module = make_module(cls, model_of(scenario["kind"]), **options)
     load = module.configure_model
 
     def load_with_many_eos_tokens():  # so that completions differ in length
@@ -319,6 +363,8 @@ def run(name, model_of, folder, accelerator="cpu"):
     state = [value for each in trainer.optimizers[0].state.values() for value in each.values() if value.ndim]
     held = {"policy": module.parameters(), "optimizer": state}
     held["reference"] = [weight for model in module._references for weight in model.parameters()]
+    held["teachers"] = [weight for model in module.teachers.models.values() for weight in model.parameters()]
+    held["teachers"] += [weight for weights in module.teachers.state().values() for weight in weights.values()]
     return {
         "bytes": {key: sum(local(each).nbytes for each in tensors) for key, tensors in held.items()},
         "weights": {key: value.cpu().clone() for key, value in module.policy.named_weights()},

@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from tests.helpers import make_policy
 from tests.mmrl.scaling.launch import run_scenarios
 from tests.mmrl.scaling.scenarios import METHODS, SCENARIOS, TIMEOUT_MINUTES, VARIANTS, run
+from tests.mmrl.teachers.models import save_teacher
 from tests.tiny import FAMILIES
 
 
@@ -20,6 +21,7 @@ def models(tiny, tmp_path_factory):
     for kind in [*FAMILIES, "qwen2_vl", "qwen3_5_moe"]:
         (folder / kind).symlink_to(tiny(kind))
     save_many_experts(tiny("qwen3_vl_moe"), folder / "many_experts")
+    save_teacher(tiny(), folder / "teacher")
     return folder
 
 
@@ -99,6 +101,19 @@ def test_some_experts_get_no_token_on_one_rank_and_each_holds_half_of_them(one, 
     assert {"train/router_loss", "train/experts/max_load", "train/experts/idle"} <= set(one("experts")["metrics"][0])
     halves = {key: size / 2 for key, size in one("experts")["bytes"].items()}
     assert [found["bytes"] for found in two["experts"]] == [pytest.approx(halves, rel=0.04)] * 2
+
+
+@pytest.mark.parametrize("name", ["teachers", "moving average"])
+def test_each_rank_holds_half_of_a_teacher(name, one, two):
+    assert [found["bytes"]["teachers"] / one(name)["bytes"]["teachers"] for found in two[name]] == pytest.approx(
+        [0.5] * 2, rel=0.04
+    )
+
+
+def test_a_sharded_moving_average_resumes_on_two_ranks_and_on_one(one, two, models, folders):
+    assert_same_run(two["resumes average"], one("moving average"), slice(2, None))
+    alone = run("resumes average", lambda kind: str(models / kind), folders[2])
+    assert_same_run([alone], one("moving average"), slice(2, None))
 
 
 def test_sft_validates_its_loss_on_two_ranks(one, two):
