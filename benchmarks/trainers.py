@@ -1,4 +1,4 @@
-"""One trainer's side of step_time.py and sft_time.py. After each step it reports JSON and waits for a line."""
+"""One trainer's side of step_time.py and other_steps.py. After each step it reports JSON and waits for a line."""
 
 import gc
 import json
@@ -8,6 +8,7 @@ import resource
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 
@@ -74,37 +75,87 @@ def trl_options(workload: Workload, steps: int) -> dict:
     }
 
 
-def run_trl_sft(workload: Workload, steps: int, clock: Clock) -> None:
+def run_trl_offline(method: str, workload: Workload, steps: int, clock: Clock) -> None:
+    """SFT or DPO."""
+    import trl
     from datasets import Dataset
-    from transformers import TrainerCallback
-    from trl import SFTConfig, SFTTrainer
 
     (processor, model), seen = load_for_trl(workload), []
 
-    class Trainer(SFTTrainer):
+    class Trainer(getattr(trl, f"{method}Trainer")):
         def compute_loss(self, model, inputs, *others, **options):
-            ids = inputs["input_ids"][0]
-            ends = (inputs["labels"] == processor.tokenizer.eos_token_id).int()
-            learnt = (inputs["labels"] >= 0) & (ends.cumsum(1) == ends)  # the line break after the end is not counted
-            seen[:] = len(ids), int((ids == processor.image_token_id).sum()), int(learnt.sum())
+            ids = inputs["input_ids"]
+            learnt = inputs["labels"] >= 0 if method == "SFT" else inputs["completion_mask"].bool()
+            ends = (learnt & (ids == processor.tokenizer.eos_token_id)).int()
+            learnt &= ends.cumsum(1) == ends  # the line break after the end is not counted
+            seen[:] = len(ids[0]), int((ids[0] == processor.image_token_id).sum()), int(learnt.sum())
             return super().compute_loss(model, inputs, *others, **options)
+
+    sizes = {"per_device_train_batch_size": workload.prompts * workload.answers, "max_length": None}
+    Trainer(
+        model,
+        args=getattr(trl, f"{method}Config")(**sizes, **trl_options(workload, steps)),
+        train_dataset=Dataset.from_list(workload.demonstrations(steps) if method == "SFT" else workload.pairs(steps)),
+        processing_class=processor,
+        callbacks=[reporting(clock, model, seen)],
+        **({"ref_model": load_for_trl(workload)[1]} if method == "DPO" else {}),
+    ).train()
+
+
+def reporting(clock: Clock, model: torch.nn.Module, seen: list[int]) -> object:
+    from transformers import TrainerCallback
 
     class Report(TrainerCallback):
         def on_step_end(self, *_, **__):
             clock.report(model, *seen)
 
-    size = workload.prompts * workload.answers
-    config = SFTConfig(per_device_train_batch_size=size, max_length=None, **trl_options(workload, steps))
-    records = Dataset.from_list(workload.demonstrations(steps))
-    Trainer(model, config, train_dataset=records, processing_class=processor, callbacks=[Report()]).train()
+    return Report()
+
+
+def generation_options(workload: Workload, processor: object, model: torch.nn.Module) -> dict:
+    from mmrl.policy.vocabulary import control_tokens
+
+    return {
+        "max_completion_length": workload.answer_tokens,
+        "generation_kwargs": {
+            "min_new_tokens": workload.answer_tokens,
+            "use_cache": True,  # SmolVLM2 ships with the cache off, which would slow TRL down
+            "suppress_tokens": list(control_tokens(processor.tokenizer, model.config)),
+        },
+    }
+
+
+def run_trl_distill(workload: Workload, steps: int, clock: Clock) -> None:
+    from datasets import Dataset
+    from trl import DistillationConfig, DistillationTrainer
+
+    (processor, model), seen = load_for_trl(workload), []
+
+    class Trainer(DistillationTrainer):
+        def compute_loss(self, model, inputs, *others, **options):
+            ids = inputs["prompt_ids"][0]
+            seen[:] = len(ids), int((ids == processor.image_token_id).sum()), int(inputs["completion_mask"].sum())
+            return super().compute_loss(model, inputs, *others, **options)
+
+    # It samples one completion for each record, so a prompt with several is listed several times.
+    prompt, pictures = [{"role": "user", "content": QUESTION}], map(workload.pictures, range(steps * workload.prompts))
+    records = [{"prompt": prompt, "images": images} for images in pictures for _ in range(workload.answers)]
+    config = DistillationConfig(
+        per_device_train_batch_size=workload.prompts * workload.answers,
+        shuffle_dataset=False,
+        beta=1.0,
+        **generation_options(workload, processor, model),
+        **trl_options(workload, steps),
+    )
+    teacher = load_for_trl(replace(workload, model=workload.teacher))[1]
+    callbacks = [reporting(clock, model, seen)]
+    Trainer(model, teacher, config, Dataset.from_list(records), processing_class=processor, callbacks=callbacks).train()
 
 
 def run_trl(workload: Workload, steps: int, clock: Clock) -> None:
     from datasets import Dataset
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
-
-    from mmrl.policy.vocabulary import control_tokens
 
     processor, model = load_for_trl(workload)
     seen = {"tokens": 0, "answer_tokens": 0}
@@ -132,13 +183,8 @@ def run_trl(workload: Workload, steps: int, clock: Clock) -> None:
         per_device_train_batch_size=workload.answers,
         gradient_accumulation_steps=workload.prompts,  # it still samples all of a step's answers together
         num_generations=workload.answers,
-        max_completion_length=workload.answer_tokens,
-        generation_kwargs={
-            "min_new_tokens": workload.answer_tokens,
-            "use_cache": True,  # SmolVLM2 ships with the cache off, which would slow TRL down
-            "suppress_tokens": list(control_tokens(processor.tokenizer, model.config)),
-        },
         beta=0.0,
+        **generation_options(workload, processor, model),
         **trl_options(workload, steps),
     )
     GRPOTrainer(model, reward, config, records, processing_class=processor, callbacks=[Report()]).train()
@@ -157,12 +203,14 @@ def run_mmrl(method: str, workload: Workload, steps: int, clock: Clock) -> None:
             prompt = rollouts.prompts[0]
             clock.report(module, len(prompt), int(prompt.vision_mask.sum()), int(rollouts.lengths.sum()), **phases)
 
-    if method == "SFT":
-        records, size, options = workload.demonstrations(steps), workload.prompts * workload.answers, {}
+    if method in ("SFT", "DPO"):
+        records = workload.demonstrations(steps) if method == "SFT" else workload.pairs(steps)
+        size, options = workload.prompts * workload.answers, {}
     else:
         records, size = [workload.sample(prompt) for prompt in range(steps * workload.prompts)], workload.prompts
         lengths = dict.fromkeys(("min_new_tokens", "max_new_tokens"), workload.answer_tokens)
         options = {"rewards": [random_reward], "group_size": workload.answers, "kl_coef": 0.0, **lengths}
+        options |= {"teacher": workload.teacher} if method == "Distill" else {}
     module = getattr(mmrl, method)(
         workload.model, processor_kwargs=workload.processor, learning_rate=LEARNING_RATE, **options
     )
@@ -194,7 +242,9 @@ def run_floor(workload: Workload, steps: int, clock: Clock) -> None:
 if __name__ == "__main__":
     name, clock = sys.argv[1], Clock()
     import_module("trl.trainer.grpo_trainer" if "TRL" in name else "mmrl.modules")
-    run = {"TRL": run_trl, "TRL-SFT": run_trl_sft, "floor": run_floor}.get(name, partial(run_mmrl, name))
+    runs = {f"TRL-{method}": partial(run_trl_offline, method) for method in ("SFT", "DPO")}
+    runs |= {"TRL": run_trl, "TRL-Distill": run_trl_distill, "floor": run_floor}
+    run = runs.get(name, partial(run_mmrl, name))
     while job := sys.stdin.readline():
         workload, steps = json.loads(job)
         clock.start = time.perf_counter()

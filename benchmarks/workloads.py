@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image
 
 MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+TEACHER = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
 # One tile of 256 pixels, which is 16 vision tokens, for the studies on handwritten digits.
 DIGITS_PROCESSOR = {"do_image_splitting": False, "size": {"longest_edge": 256}, "max_image_size": {"longest_edge": 256}}
 SIDE = 512
@@ -26,6 +27,7 @@ class Workload:
         prompts: In each step.
         as_video: Give every model the frames as one video. TRL has no such input, and is left out.
         model: A Hugging Face Hub id, or a folder.
+        teacher: Likewise, for distillation.
         device: cpu or cuda.
         dtype: Of the weights and the arithmetic.
     """
@@ -36,6 +38,7 @@ class Workload:
     prompts: int = 1
     as_video: bool = False
     model: str = MODEL
+    teacher: str = TEACHER
     device: str = "cpu"
     dtype: str = "float32"
 
@@ -66,6 +69,12 @@ class Workload:
             for pictures in map(self.pictures, range(steps * self.prompts))
             for number in range(self.answers)
         ]
+
+    def pairs(self, steps: int) -> list[dict[str, Any]]:
+        """For DPO, likewise."""
+        rejected = [{"role": "assistant", "content": " ".join(["thing"] * self.answer_tokens)}]
+        records = self.demonstrations(steps)
+        return [{"chosen": record.pop("completion"), "rejected": rejected, **record} for record in records]
 
     def sample(self, prompt: int) -> Any:
         """For mmrl. Frames are a clip only for SmolVLM: Qwen would merge them in pairs, and do less work than TRL."""

@@ -103,6 +103,7 @@ class _Instruments(Callback):
         self.repeats = repeats
         self.ledger: Ledger = repeats.ledger
         self.patches = patches
+        self.phase = ""
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         if isinstance(trainer.strategy.model, DistributedDataParallel):
@@ -142,7 +143,7 @@ class _Instruments(Callback):
             self.patches.enter_context(patch.object(owner, name, partial(wrapper, getattr(owner, name))))
 
     def _in_phase(self, phase: str, work: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with self.ledger.phase(phase):
+        with self.ledger.phase(phase), patch.object(self, "phase", phase):
             return work(*args, **kwargs)
 
     @contextmanager
@@ -151,7 +152,7 @@ class _Instruments(Callback):
             yield value
 
     def _running(self, running: Any, reference: bool) -> Any:
-        if self.ledger.cost is self.ledger.phases.get("teacher"):
+        if self.phase == "teacher":
             return running(reference)
         return self._within("reference" if reference else "signals", running, reference)
 
