@@ -35,7 +35,7 @@ def call_each(function: Callable[[Any], Any], items: Iterable[Any], keep_errors:
         return results
     results = run_blocking(_loop().run_until_complete, _gather(results))
     for result in results:
-        if isinstance(result, Exception) and not keep_errors:
+        if isinstance(result, SystemExit) or (isinstance(result, Exception) and not keep_errors):
             raise result
     return results
 
@@ -45,7 +45,10 @@ async def _gather(results: list[Any]) -> list[Any]:
 
     async def settle(result: Any) -> Any:
         async with semaphore:
-            return await result if inspect.isawaitable(result) else result
+            try:
+                return await result if inspect.isawaitable(result) else result
+            except SystemExit as stop:  # it would stop the loop, and leave the other calls to run with the next batch
+                return stop
 
     return await asyncio.gather(*map(settle, results), return_exceptions=True)
 

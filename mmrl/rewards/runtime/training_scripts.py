@@ -40,7 +40,7 @@ def run_what_can_run(module: ModuleType, source: bytes) -> None:
             elif (cause := _cause(used, namespace)) is None:
                 raise
             if not _stand_in(statement, namespace):
-                lost |= dict.fromkeys(_changed(statement, used, namespace), cause)
+                lost |= dict.fromkeys(_changed(statement, used, namespace), str(cause))
         else:
             if isinstance(statement, ast.Import | ast.ImportFrom | ast.FunctionDef | ast.ClassDef):
                 for name in _bound(statement) - {_ANY_NAME}:

@@ -89,7 +89,7 @@ def test_a_clip_that_cannot_fire_brings_a_warning(objective, passes, warned):
 PARTS = [cls for name in objectives.__all__ if not inspect.isabstract(cls := getattr(objectives, name))]
 
 
-@pytest.mark.parametrize("cls", [cls for cls in (*PARTS, GroupAdvantage) if inspect.signature(cls).parameters])
+@pytest.mark.parametrize("cls", [cls for cls in (*PARTS, GroupAdvantage) if cls.__init__ is not object.__init__])
 def test_every_option_rejects_a_value_out_of_range_by_its_name(cls):
     for name, option in inspect.signature(cls).parameters.items():
         if name != "objective" and not isinstance(option.default, bool):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from torch.profiler import ProfilerActivity, profile
 from transformers import AutoConfig
 
@@ -58,8 +59,12 @@ def test_a_micro_batch_of_3b_takes_few_operations(plan):
 
 @pytest.mark.parametrize("recipe", [name for name in recipes() if "quickstart" not in name])
 def test_every_gpu_recipe_takes_under_70_gib(recipe, plan):
-    name = re.search(r"model_name: \S*?(Qwen3\S*?B|\d+B)", recipes()[recipe].read_text())[1]
-    one_update = "--data.batch_size 16 --model.minibatches 1" * name.startswith("Qwen3")  # of four, to save time
+    text = recipes()[recipe].read_text()
+    name = re.search(r"model_name: \S*?(Qwen3\S*?B|\d+B)", text)[1]
+    size = yaml.safe_load(text)["data"]["init_args"].get("batch_size", 8)
+    # Of several updates, one is enough: they are alike, and each takes long to plan.
+    updates = re.search(r"minibatches: (\d+)", text)
+    one_update = f"--data.batch_size {size // int(updates[1])} --model.minibatches 1" if updates else ""
     found = plan(f"--config {recipe} {one_update}", name)
     assert found["fits"]
     assert found["phases"]["at_rest"]["peak_gib"] < found["phases"]["update"]["peak_gib"] <= found["peak_gib"] < 70
