@@ -1,10 +1,11 @@
 import gc
+import shutil
 from copy import copy, deepcopy
 from functools import cache
 
 import pytest
 from jsonargparse import _signatures
-from transformers import AutoModelForImageTextToText
+from transformers import AutoModelForImageTextToText, GenerationConfig
 
 from mmrl.cli import main
 from mmrl.modules import base
@@ -48,6 +49,16 @@ def signatures_read_once():
 def tiny(tmp_path_factory):
     """Gives the folder of a tiny model of some kind."""
     return cache(lambda kind="qwen2_5_vl": save_tiny_model(kind, tmp_path_factory.mktemp(kind)))
+
+
+@pytest.fixture(scope="session")
+def terse(tiny, tmp_path_factory):
+    """A tiny model for which every third token is an EOS token, so that its completions end."""
+    folder = shutil.copytree(tiny(), tmp_path_factory.mktemp("terse"), dirs_exist_ok=True)
+    config = GenerationConfig.from_pretrained(folder)
+    config.eos_token_id = list(range(0, 256, 3))
+    config.save_pretrained(folder)
+    return str(folder)
 
 
 @pytest.fixture(scope="module")

@@ -173,5 +173,5 @@ def _explain(options: Namespace) -> Any:
     dtype = torch.float32 if device.type == "cpu" else "auto"
     policy = load_policy(origin, adapter, PolicyOptions(), dtype).to(device)
     if teachers:
-        teachers.load(lambda *source: load_policy(*source, PolicyOptions(), dtype).to(device))
+        teachers.load(lambda found, own: load_policy(found, own, PolicyOptions(), dtype).to(device))
     return explain(policy, prompt, Sampling(temperature=0, max_new_tokens=length, seed=options.seed), ids, teachers)

@@ -24,7 +24,8 @@ def with_views(prompt: Prompt, roster: Roster, reader: Any, qwen_vl_utils: bool)
     sample, views = prompt.sample, {}
     for member in (each for teacher in roster.teachers for each in teacher.members):
         if view := view_of(member):
-            clips = [blank_clip(*clip.frames.shape[1:3], reader_for(member, reader)) for clip in sample.videos]
+            sizes = [clip.frames.shape[1:3] for clip in sample.videos]
+            clips = [blank_clip(height, width, reader_for(member, reader)) for height, width in sizes]
             views[view] = roster.adapters[view].prepare(sample, sample.images, clips, qwen_vl_utils)
     return replace(prompt, for_teachers=views)
 

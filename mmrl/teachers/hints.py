@@ -106,7 +106,10 @@ def with_hint(prompt: Prompt, hint: str, adapter: Adapter) -> Prompt:
     messages = list(prompt.sample.messages)
     begun = messages[-1]["role"] == "assistant"
     asked = messages[-1 - begun]
-    messages[-1 - begun] = {**asked, "content": [*asked["content"], {"type": "text", "text": f"\n\n{hint}"}]}
+    content = list(asked["content"])
+    # In one part with the question, since some templates trim each part.
+    question = content.pop()["text"] if content and content[-1]["type"] == "text" else ""
+    messages[-1 - begun] = {**asked, "content": [*content, {"type": "text", "text": f"{question}\n\n{hint}"}]}
     text = adapter.render(messages, add_generation_prompt=not begun, continue_final_message=begun)
     old, new = adapter.tokenizer([prompt.text, text], add_special_tokens=False)["input_ids"]
     same = len(os.path.commonprefix([old, new]))  # noqa: RUF071 (ids, not paths)

@@ -221,9 +221,8 @@ def _open(member: Teacher, origin: Origin, adapter: Adapter) -> tuple[Origin, Ad
             name: getattr(origin, name) | getattr(found, name) | getattr(member, name)
             for name in ("processor_kwargs", "chat_template_kwargs")
         }
-        found = replace(
-            found, **{name: {k: v for k, v in own.items() if v is not None} for name, own in merged.items()}
-        )
+        merged = {name: {k: v for k, v in own.items() if v is not None} for name, own in merged.items()}
+        found = replace(found, **merged)
         own = load_adapter(found)
     except ConfigError as error:
         raise ConfigError(f"The teacher: {str(error).replace('--model.', '--model.teacher.')}") from error

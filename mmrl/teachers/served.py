@@ -73,7 +73,7 @@ class ServedTeacher:
                 items = media_items(self.adapter, prompt, dtype) if prompt.media else []  # type: ignore[arg-type]
                 body = request_body(Request([*prompt.ids.tolist(), *own], items, self._settings(len(prompt))))
                 rows.append((prompt, own, pool.submit(self.client.post, GENERATE, body, "prompt_logprobs")))
-        values = []
+        values: list[list[float]] = []
         for prompt, own, reply in rows:
             scored = (reply.result() or [])[len(prompt) :]
             if len(scored) != len(own) or any(str(t) not in (each or ()) for t, each in zip(own, scored, strict=True)):

@@ -35,9 +35,9 @@ def own_share(
     budget = policy.token_budget(rollouts.prompts)
     members = {index: list(each.completions) for index, each in work.items()}
     if whole_groups:  # its first row stands for the group
-        for index, each in work.items():
+        for index, whole in work.items():
             tokens = policy.tokens_of(rollouts.prompts[index], [lengths[row] for row in members[index]])
-            each.shared, each.completions = 0, {members[index][0]: tokens}
+            whole.shared, whole.completions = 0, {members[index][0]: tokens}
     plan = balance(list(work.values()), ranks.count, budget)
     if whole_groups:
         plan = [[[row for first in batch for row in members[group[first]]] for batch in own] for own in plan]

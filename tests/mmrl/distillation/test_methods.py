@@ -56,11 +56,11 @@ def test_the_page_has_a_line_for_every_method():
 
 
 @pytest.mark.parametrize("line", LINES, ids=lambda line: re.sub(r"--model\.?", "", line).strip()[:60])
-def test_a_line_of_the_page_trains_alike_in_any_micro_batches(tiny, teachers, line):
+def test_a_line_of_the_page_trains_alike_in_any_micro_batches(tiny, terse, teachers, line):
     words = shlex.split(re.sub("|".join(teachers), lambda found: teachers[found[0]], line))
     words = ["--model", "Distill", "--model.teacher", teachers["TEACHER"], *words] if words[0] != "--model" else words
-    words += ["--model.model_name", tiny(), "--model.max_new_tokens", "4", "--model.max_grad_norm", "null"]
-    words += ["--model.rewards", "[tests.helpers.Checksum]"]
+    words += ["--model.model_name", terse if "RLCSD" in line else tiny(), "--model.max_new_tokens", "4"]
+    words += ["--model.max_grad_norm", "null", "--model.rewards", "[tests.helpers.Checksum]"]
 
     def gradient(*more):
         return fit(TrainerCLI(None, [*words, *more]).model, data=data(pairs())).gradients[0]
@@ -85,7 +85,7 @@ RULES = [getattr(credit, name) for name in credit.__all__ if name not in ("Token
 @pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.__name__)
 def test_without_a_reward_every_rule_trains_or_says_that_it_needs_one(tiny, rule):
     try:
-        module = build(tiny(), teacher=Teacher(hint="Hm."), credit=rule(), max_new_tokens=3)
+        module = build(tiny(), teacher=Teacher(hint="Hm."), credit=rule(), max_new_tokens=17)
     except MMRLError as error:
         assert "--model.use_rewards true" in str(error)  # noqa: PT017
     else:
@@ -164,6 +164,7 @@ def test_the_pages_commands_and_the_shading_by_the_teachers_gap(project, mmrl, t
     write_jsonl(project / "train.jsonl", [{"problem": "<image>?", "images": ["1.png"], "answer": "1"}] * 4)
     Path("more.yaml").write_text(doc_examples("distillation.md", "yaml")[0])
     short = ["--model.model_name", tiny(), "--model.max_new_tokens", 3, "--data.num_workers", 0]
+    short += ["--data.batch_size", 4]
     _, from_model, from_pairs = doc_commands("distillation.md")
     for number, words in enumerate([[*from_model, "--model.teacher", teachers["TEACHER"]], from_pairs]):
         status, printed = mmrl(*words, *short, "--trainer.accelerator", "cpu")

@@ -29,7 +29,8 @@ def records(**columns):
 
 
 def data(samples=None, **options):
-    return ImageDataModule(samples or records(), batch_size=4, shuffle=False, num_workers=0, **options)
+    samples = samples or records()
+    return ImageDataModule(samples, batch_size=len(samples), shuffle=False, num_workers=0, **options)
 
 
 def build(model, cls=Distill, **options):
@@ -47,7 +48,8 @@ def plain_logp(folder, messages, images, completion, banned, temperature=1.0, **
     processor = AutoProcessor.from_pretrained(folder, **processor_kwargs)
     model = AutoModelForImageTextToText.from_pretrained(folder)
     text = processor.apply_chat_template(messages, add_generation_prompt=True)
-    inputs = dict(processor(text=[text], images=[images] if images else None, return_tensors="pt"))
+    options = {"add_special_tokens": not text.startswith(processor.tokenizer.bos_token or "\0"), "return_tensors": "pt"}
+    inputs = dict(processor(text=[text], images=[images] if images else None, **options))
     for name in {"input_ids", "attention_mask", "mm_token_type_ids", "token_type_ids"} & inputs.keys():
         rest = completion if name == "input_ids" else torch.full_like(completion, name == "attention_mask")
         inputs[name] = torch.cat([inputs[name], rest[None]], dim=1)

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from mmrl import GRPO, OPSD, MMRLError, Teacher, VisionOPD
 from mmrl.distillation import RLCSDCredit, TeacherDivergence
 from mmrl.policy import vocabulary
-from mmrl.rewards import Completion
+from mmrl.rewards import BoxIoU, Completion
 from mmrl.teachers import RoutedTeacher
 from mmrl.teachers.hints import Hint
 from tests.datamodules.clips import write_clip
@@ -32,8 +32,9 @@ def other(tiny, tmp_path_factory):
 
 
 def hinted(each, hint):
-    content = [*each.messages[0]["content"], {"type": "text", "text": f"\n\n{hint}"}]
-    return [{"role": "user", "content": content}]
+    *content, last = each.messages[0]["content"]
+    content += [last] * (last["type"] != "text")
+    return [{"role": "user", "content": [*content, {"type": "text", "text": f"{last.get('text', '')}\n\n{hint}"}]}]
 
 
 def assert_scores(module, rollouts, folder, view=lambda each: (each.messages, each.images), **options):
@@ -139,14 +140,15 @@ def test_a_teacher_at_twice_the_resolution(tiny):
 def test_a_teacher_with_more_frames_and_a_crop_from_a_file(tiny, tmp_path):
     write_clip(str(tmp_path / "a.mp4"), count=16, rate=2)
     picture(0).save(tmp_path / "a.png")
-    picture(1, 112, 112).save(tmp_path / "part.png")
+    picture(1, 112, 56).save(tmp_path / "part.png")
     path = write_jsonl(
         tmp_path / "data.jsonl",
         [{"problem": "When?", "video": "a.mp4"}, {"problem": "What?", "image": "a.png", "bbox_images": ["part.png"]}],
     )
 
     def views(teacher):
-        source = VideoDataModule(str(path), num_frames=2, columns={"crop": "bbox_images"}, shuffle=False, num_workers=0)
+        options = {"batch_size": 2, "shuffle": False, "num_workers": 0}
+        source = VideoDataModule(str(path), num_frames=2, columns={"crop": "bbox_images"}, **options)
         prompts = fit(build(tiny(), teacher=teacher), data=source).rollouts[0].prompts
         return [[each.media[0] for each in prompt.for_teachers.values()] for prompt in prompts]
 
@@ -155,7 +157,7 @@ def test_a_teacher_with_more_frames_and_a_crop_from_a_file(tiny, tmp_path):
         [clip], _ = views(Teacher(num_frames=6))
         nothing, [crop] = views(Teacher(crop=True))
     assert (len(clip.times), clip.times[-1]) == (6, 7.5)
-    assert (nothing, crop.pixels.shape[2:]) == ([], (112, 112))
+    assert (nothing, crop.pixels.shape[2:]) == ([], (56, 112))
 
 
 def test_each_domain_has_its_teacher(tiny, other):
@@ -172,9 +174,10 @@ def test_each_domain_has_its_teacher(tiny, other):
 
 
 class Weights(Recorder):
-    def on_train_start(self, trainer, module):
-        self.policy, self.teacher = [], []
-        self.on_train_batch_end(trainer, module)
+    def on_train_epoch_start(self, trainer, module):
+        if not trainer.global_step:
+            self.policy, self.teacher = [], []
+            self.on_train_batch_end(trainer, module)
 
     def on_train_batch_end(self, trainer, module, *_):
         self.policy.append(flat(w for w in module.parameters() if w.requires_grad))
@@ -283,7 +286,7 @@ def test_a_teachers_prompt_that_is_too_long_is_skipped_and_counted(tiny):
 def test_a_crop_on_a_grounding_task(tiny):
     samples = [replace(each, answer="[1, 2, 30, 40]") for each in records(crop=[[0, 0, 40, 40]] * 4)]
     with pytest.raises(MMRLError, match=r"grounding task.*crop every box is elsewhere"):
-        distil(tiny(), samples=samples, teacher=Teacher(crop=True), rewards=["BoxIoU"])
+        distil(tiny(), samples=samples, teacher=Teacher(crop=True), rewards=[BoxIoU("original", "xyxy")])
     with pytest.warns(UserWarning, match=r"asks for coordinates.*punish right answers"):
         distil(tiny(), samples=samples, teacher=Teacher(crop=True))
 
