@@ -83,6 +83,7 @@ class CompletionsLog(Callback):
                     "advantage": advantage[row] if split == "train" else None,
                     "tokens": lengths[row],
                     "truncated": truncated[row],
+                    **({"episode": episode.plain()} if (episode := rollouts.episodes[row]) else {}),
                 }
             )
         for outcome, rows in zip(outputs.get("outcomes", ()), rollouts.groups().values(), strict=False):

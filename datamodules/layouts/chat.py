@@ -18,7 +18,7 @@ _KINDS = ("image", "video")
 # One backslash makes a mark text. Two are LaTeX's line break.
 _MARK = re.compile(r"((?<!\\)\\)?<(image|video)>")
 _TYPES = ("image", "image_url", "video", "text")
-_ROLES = {"human": "user", "gpt": "assistant"}
+_ROLES = {"human": "user", "gpt": "assistant", "tool_response": "tool", "observation": "tool"}
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 
 
@@ -202,7 +202,7 @@ def _as_text_fix(kind: str) -> str:
 def _keys(message: Any) -> tuple[str, str] | None:
     """Those of a message's role and content, if it is a message."""
     for role, content in (("role", "content"), ("from", "value")):
-        if isinstance(message, Mapping) and isinstance(message.get(role), str) and content in message:
+        if isinstance(message, Mapping) and isinstance(message.get(role), str) and {content, "tool_calls"} & {*message}:
             return role, content
     return None
 
@@ -210,11 +210,32 @@ def _keys(message: Any) -> tuple[str, str] | None:
 def _turn(message: Any) -> tuple[str, Any]:
     if keys := _keys(message):
         role = fold(message[keys[0]])
-        return _ROLES.get(role, role), message[keys[1]]
+        content, calls = message.get(keys[1]), as_list(message.get("tool_calls"))
+        if role in ("tool_call", "function_call"):  # ms-swift's and ShareGPT's
+            role, content, calls = "assistant", None, [content]
+        if calls:
+            text = "\n".join(f"<tool_call>\n{_call_text(call)}\n</tool_call>" for call in calls)
+            parts = [*as_list(content), {"type": "text", "text": f"\n{text}"}]
+            content = f"{content or ''}\n{text}".lstrip() if isinstance(content, str | None) else parts
+        return _ROLES.get(role, role), content
     raise RecordError(
         f"the prompt holds {message!r:.80}. It must be text, or a list of messages such as "
         '{"role": "user", "content": "..."}.'
     )
+
+
+def _call_text(call: Any) -> str:
+    """In Hermes' JSON. A table gives each call the arguments of all calls, as nulls."""
+    call = call.get("function") or call if isinstance(call, Mapping) else call
+    if not isinstance(call, Mapping):
+        return as_text(call)
+    arguments = call.get("arguments") or {}
+    given = (
+        {key: each for key, each in arguments.items() if each is not None}
+        if isinstance(arguments, Mapping)
+        else arguments
+    )
+    return f'{{"name": {json.dumps(call.get("name"))}, "arguments": {as_text(given)}}}'
 
 
 def _checked(text: str) -> str:

@@ -14,11 +14,13 @@ from mmrl.credit.em_rl import EMRLCredit
 from mmrl.credit.erpo import ERPOCredit
 from mmrl.credit.flow_tracer import FlowTracerCredit
 from mmrl.credit.fspo import FSPOCredit
+from mmrl.credit.gigpo import GiGPOCredit
 from mmrl.credit.gtpo import GRPOSCredit, GTPOCredit
 from mmrl.credit.hicra import HICRACredit
 from mmrl.credit.pepo import PEPOCredit
 from mmrl.credit.perceval import PercevalCredit
 from mmrl.credit.pgpo import PGPOCredit
+from mmrl.credit.phase import PhaseCredit
 from mmrl.credit.prefix_tree import TEMPOCredit, TSPMOCredit
 from mmrl.credit.r3_ranking import R3RankingCredit
 from mmrl.credit.red import REDCredit
@@ -27,6 +29,7 @@ from mmrl.credit.rtt import RTTCredit
 from mmrl.credit.s_grpo import SGRPOCredit
 from mmrl.credit.shaping import PerplexityCredit, PositionCredit
 from mmrl.credit.thr import THRCredit
+from mmrl.credit.tool_use import ToolUseCredit
 from mmrl.credit.truncated import DropTruncatedCredit
 from mmrl.credit.two_span import TwoSpanCredit
 from mmrl.credit.verl import VERLCredit
@@ -47,11 +50,13 @@ __all__ = [
     "FlowTracerCredit",
     "GRPOSCredit",
     "GTPOCredit",
+    "GiGPOCredit",
     "HICRACredit",
     "PEPOCredit",
     "PGPOCredit",
     "PercevalCredit",
     "PerplexityCredit",
+    "PhaseCredit",
     "PositionCredit",
     "R3RankingCredit",
     "REDCredit",
@@ -62,6 +67,7 @@ __all__ = [
     "THRCredit",
     "TSPMOCredit",
     "TokenCredit",
+    "ToolUseCredit",
     "TwoSpanCredit",
     "VERLCredit",
     "VPPOCredit",

@@ -1,25 +1,26 @@
-"""AEM's credit: the less uncertain completions of a group weigh more."""
+"""AEM's credit: the less uncertain turns of a group weigh more."""
 
 from jaxtyping import Float
 from torch import Tensor
 
 from mmrl.credit.base import TokenCredit
+from mmrl.credit.turns import unit_means
 from mmrl.records.rollouts import Rollouts
 from mmrl.utils.errors import require
-from mmrl.utils.masked import pool_mean, pool_range, row_mean
+from mmrl.utils.masked import pool_mean, pool_range
 
 # A group whose mean entropies lie closer than this, in nats, is left as it is.
 _LEAST_RANGE = 0.1
 
 
 class AEMCredit(TokenCredit):
-    """Weight each completion by ``exp(-strength * x)``, where x is its mean entropy, scaled from 0 to 1.
+    """Weight each turn by ``exp(-strength * x)``, where x is its mean entropy, scaled from 0 to 1.
 
-    This follows a third party's notes on the paper, with each completion as one turn. Its statistics span one prompt's
-    group, where the weights have mean 1.
+    This follows a third party's notes on the paper. Without tools a completion is one turn. Its statistics span the
+    turns of one prompt's group, where the weights have mean 1.
 
     Args:
-        strength: The most and the least certain completion differ by a factor of e to this power.
+        strength: The most and the least certain turn differ by a factor of e to this power.
     """
 
     needs = ("entropy",)
@@ -29,9 +30,9 @@ class AEMCredit(TokenCredit):
         self.strength = strength
 
     def __call__(self, rollouts: Rollouts) -> Float[Tensor, "batch token"]:
-        present, group = rollouts.lengths > 0, rollouts.group
-        entropy = row_mean(rollouts.signals["entropy"], rollouts.completion_mask)[:, 0]
+        turn, group = rollouts.turn, rollouts.group[:, None]
+        entropy, present = unit_means(rollouts.signals["entropy"], turn, rollouts)
         low, high = pool_range(entropy, present, group)
         weights = (-self.strength * (entropy - low) / (high - low)).exp()
         weights = (weights / pool_mean(weights, present, group)).where(present & (high - low >= _LEAST_RANGE), 1)
-        return rollouts.token_advantage * weights[:, None]
+        return rollouts.token_advantage * weights.gather(1, turn)

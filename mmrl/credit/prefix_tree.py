@@ -18,10 +18,14 @@ def value_steps(rollouts: Rollouts) -> tuple[Float[Tensor, "batch token"], Bool[
     """
     steps, first = torch.zeros_like(rollouts.token_advantage), torch.zeros_like(rollouts.completion_mask)
     counted, width = scored(rollouts).tolist(), steps.shape[1]
+    tokens, seen = rollouts.completion_ids.clone(), dict[tuple[bytes, int], int]()
+    for row, inserts in enumerate(rollouts.inserts):
+        for insert in inserts:  # after another observation, the same token is another branch
+            tokens[row, insert.at] = -seen.setdefault((insert.key, int(tokens[row, insert.at])), len(seen) + 1)
     for members in rollouts.groups().values():
         if not (rows := [row for row in members if counted[row]]):
             continue
-        ids, mask, reward = rollouts.completion_ids[rows], rollouts.completion_mask[rows], rollouts.reward[rows]
+        ids, mask, reward = tokens[rows], rollouts.completion_mask[rows], rollouts.reward[rows]
         lengths = torch.arange(width + 1, device=ids.device)
         for number, row in enumerate(rows):
             common = ((ids == ids[number]) & mask & mask[number]).cumprod(dim=1).sum(dim=1)

@@ -43,7 +43,9 @@ class VideoKTRCredit(TokenCredit):
             usable = rollouts.completion_mask & score.isfinite()
             found[name] = torch.zeros_like(usable)
             for index, rows in rollouts.groups().items():
-                if usable[rows].any() and (name != "temporal" or rollouts.prompts[index].has_order):
+                if name == "temporal" and not rollouts.prompts[index].has_order:
+                    rows = [row for row in rows if any(each.context.has_order for each in rollouts.inserts[row])]
+                if usable[rows].any():
                     threshold = score[rows][usable[rows]].quantile(1 - ratio) - _ROUNDING
                     found[name][rows] = usable[rows] & (score[rows] >= threshold)
         return found

@@ -3,6 +3,8 @@
 Start with ``opd.py`` and ``divergence.py``.
 """
 
+from mmrl.distillation.adrs import ADRSCredit
+from mmrl.distillation.agent_opsd import AgentOPSDCredit
 from mmrl.distillation.aligndistil import AlignDistil
 from mmrl.distillation.aopd import AOPD
 from mmrl.distillation.base import Distillation
@@ -11,6 +13,7 @@ from mmrl.distillation.divergence import TeacherDivergence
 from mmrl.distillation.iw_opd import IWOPD
 from mmrl.distillation.mopd import MOPD
 from mmrl.distillation.opd import OPDCredit, OPDLoss, TeacherKL
+from mmrl.distillation.opid import OPIDCredit
 from mmrl.distillation.rlcsd import RLCSDCredit
 from mmrl.distillation.scope import SCOPE
 from mmrl.distillation.sdar import PCSDLoss, SDARLoss
@@ -20,11 +23,14 @@ __all__ = [
     "IWOPD",
     "MOPD",
     "SCOPE",
+    "ADRSCredit",
+    "AgentOPSDCredit",
     "AlignDistil",
     "DeltaOPD",
     "Distillation",
     "OPDCredit",
     "OPDLoss",
+    "OPIDCredit",
     "PCSDLoss",
     "RLCSDCredit",
     "SDARLoss",

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from jaxtyping import Float
 from torch import Tensor
-from torch.nn.functional import pad
 
 from mmrl.credit import TokenCredit
+from mmrl.credit.turns import discounted
 from mmrl.distillation.base import Distillation
 from mmrl.objectives import LossTerm
 from mmrl.objectives.ratios import clipped_loss, log_ratio
@@ -35,11 +35,7 @@ class OPDCredit(Distillation, TokenCredit):
         self.discount = discount
 
     def __call__(self, rollouts: Rollouts) -> Float[Tensor, "batch token"]:
-        total, reach = teacher_gap(rollouts), 1
-        while self.discount and reach < total.shape[1]:  # each round doubles how far the sums reach
-            total = total + self.discount**reach * pad(total[:, reach:], (0, reach))
-            reach *= 2
-        return rollouts.token_advantage + self.coef * total
+        return rollouts.token_advantage + self.coef * discounted(teacher_gap(rollouts), self.discount)
 
 
 class OPDLoss(Distillation, LossTerm):

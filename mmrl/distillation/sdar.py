@@ -1,15 +1,15 @@
 """SDAR and PCSD: beside RL, pull up the tokens that a teacher with a hint endorses."""
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import pad
 
+from mmrl.credit.turns import unit_means
 from mmrl.objectives import LossTerm
 from mmrl.records.rollouts import Rollouts
 from mmrl.signals.teacher import teacher_gap
 from mmrl.utils.errors import at_least_one, not_negative, positive
-from mmrl.utils.masked import row_mean
 
 
 class SDARLoss(LossTerm):
@@ -29,15 +29,13 @@ class SDARLoss(LossTerm):
         self.coef = coef
         self.sharpness = sharpness
 
-    def gate(
-        self, gap: Float[Tensor, "batch token"], mask: Bool[Tensor, "batch token"]
-    ) -> Float[Tensor, "batch token"]:
+    def gate(self, gap: Float[Tensor, "batch token"], rollouts: Rollouts) -> Float[Tensor, "batch token"]:
         """How much each token is pulled."""
         return (self.sharpness * gap).sigmoid()
 
     def __call__(self, logp: Float[Tensor, "batch token"], rollouts: Rollouts) -> Float[Tensor, "batch token"]:
         gap = teacher_gap(rollouts, logp)
-        return self.gate(gap.detach(), rollouts.completion_mask) * gap
+        return self.gate(gap.detach(), rollouts) * gap
 
 
 class PCSDLoss(SDARLoss):
@@ -58,10 +56,12 @@ class PCSDLoss(SDARLoss):
         at_least_one(window=window)
         self.window = window
 
-    def gate(
-        self, gap: Float[Tensor, "batch token"], mask: Bool[Tensor, "batch token"]
-    ) -> Float[Tensor, "batch token"]:
-        ahead, inside = (pad(each.float(), (0, self.window - 1)).unfold(1, self.window, 1) for each in (gap, mask))
+    def gate(self, gap: Float[Tensor, "batch token"], rollouts: Rollouts) -> Float[Tensor, "batch token"]:
+        turn, mask = rollouts.turn, rollouts.completion_mask
+        ahead, inside, turns = (
+            pad(x.float(), (0, self.window - 1)).unfold(1, self.window, 1) for x in (gap, mask, turn)
+        )
+        inside = inside * (turns == turn[..., None])
         offset = torch.arange(self.window, device=gap.device)
 
         def mean(values: Tensor, weights: Tensor = inside) -> Float[Tensor, "batch token 1"]:
@@ -71,5 +71,5 @@ class PCSDLoss(SDARLoss):
         slope = (mean(deviation * lag) / mean(lag.square()).clamp(min=1e-8))[..., 0]
         noisy = ((mean(deviation.square())[..., 0] - 0.05) / 0.45).clamp(0, 1)
         smoothed = gap.lerp(mean(ahead, inside * 0.8**offset)[..., 0], noisy)
-        falling = 0.3 * (-slope).clamp(min=0) / (row_mean(gap.abs(), mask) + 1e-8)
-        return super().gate(smoothed, mask) * (1 - falling).clamp(0, 1)
+        falling = 0.3 * (-slope).clamp(min=0) / (unit_means(gap.abs(), turn, rollouts)[0].gather(1, turn) + 1e-8)
+        return super().gate(smoothed, rollouts) * (1 - falling).clamp(0, 1)

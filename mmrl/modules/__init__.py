@@ -4,12 +4,16 @@ from mmrl.modules.dapo import DAPO
 from mmrl.modules.distill import Distill
 from mmrl.modules.dpo import DPO
 from mmrl.modules.grpo import GRPO
+from mmrl.modules.ma_rlhf import MARLHF
 from mmrl.modules.opsd import OPSD
 from mmrl.modules.papo import PAPO
 from mmrl.modules.pepo import PEPO
 from mmrl.modules.perceval import Perceval
 from mmrl.modules.pgpo import PGPO
+from mmrl.modules.ppo import PPO
+from mmrl.modules.sao import SAO
 from mmrl.modules.sft import SFT
+from mmrl.modules.steppo import StepPO
 from mmrl.modules.tgdpo import TGDPO
 from mmrl.modules.tgrpo import TGRPO
 from mmrl.modules.treg import TREG
@@ -21,10 +25,13 @@ __all__ = [
     "DAPO",
     "DPO",
     "GRPO",
+    "MARLHF",
     "OPSD",
     "PAPO",
     "PEPO",
     "PGPO",
+    "PPO",
+    "SAO",
     "SFT",
     "TGDPO",
     "TGRPO",
@@ -32,6 +39,7 @@ __all__ = [
     "VPPO",
     "Distill",
     "Perceval",
+    "StepPO",
     "VideoKTR",
     "VisionOPD",
 ]

@@ -1,24 +1,29 @@
 """A policy inside a LightningModule: loading, sampling and evaluation. ``TrainingModule`` adds the training."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
 from lightning.pytorch.callbacks import WeightAveraging
 
+from mmrl.environments import Environment, Tool
+from mmrl.environments.factory import Environments, rewards_with
+from mmrl.environments.multi_turn import MultiTurn
 from mmrl.modules.checkpointed import Checkpointed
 from mmrl.policy.adapters import Adapter
+from mmrl.policy.conversation import Conversation
 from mmrl.policy.loading import load_adapter, load_policy, load_sharded_policy
 from mmrl.policy.lora import LoRA
 from mmrl.policy.origin import Origin
 from mmrl.policy.policy import Policy, PolicyOptions
 from mmrl.policy.preparer import Preparer
 from mmrl.policy.speedups.kernels import Speedups, set_cudnn_attention
+from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Rollouts, Sampling
 from mmrl.rewards import Reward
-from mmrl.rewards.scoring import RewardSet
 from mmrl.samplers import Sampler
 from mmrl.samplers.names import ShortName, as_sampler
 from mmrl.scaling.checkpoints import use_checkpoint_files
@@ -29,7 +34,7 @@ from mmrl.training.checks import check_strategy
 from mmrl.training.collect import Batch
 from mmrl.training.evaluate import Evaluator
 from mmrl.training.precision import WEIGHT_DTYPES, float32_by_default
-from mmrl.utils.errors import at_least_one, require
+from mmrl.utils.errors import at_least_one, not_negative, require
 
 
 class PolicyModule(Checkpointed):
@@ -45,6 +50,13 @@ class PolicyModule(Checkpointed):
         chat_template_kwargs: Variables for the chat template, such as enable_thinking.
         rewards: Each is a built-in reward, a ``Reward`` of your own, or ``file.py:function``. Default: ExactAnswer.
         sampler: The generation backend: native, vllm, VLLMServerSampler or a ``Sampler`` of your own. Default: native.
+        tools: What the model may call: CropImage, SampleFrames, ``file.py:function``, or verl's tool config file.
+        environment_factory: Makes each episode's environment, in mmrl's, TRL's or DeepEyes' form: ``file.py:Class``,
+            or a dict of those by the records' ``environment`` column.
+        max_turns: With tools or an environment, the most turns of the model. ``max_new_tokens`` is for all of them.
+        max_observation_tokens: The most tokens that come back to the model in an episode.
+        max_observation_media: The most images and videos.
+        tool_timeout: The seconds for one turn's calls. An episode that takes longer ends, and leaves its group.
         temperature: For sampling in training, and for every pass that scores those samples.
         max_new_tokens: A completion is truncated at this length.
         min_new_tokens: A completion cannot end before this length.
@@ -75,6 +87,12 @@ class PolicyModule(Checkpointed):
         chat_template_kwargs: dict[str, Any] | None = None,
         rewards: list[Reward | str] | None = None,
         sampler: Sampler | ShortName | None = None,
+        tools: list[Tool | str] | None = None,
+        environment_factory: Environment | str | dict[str, str] | None = None,
+        max_turns: int = 5,
+        max_observation_tokens: int = 8192,
+        max_observation_media: int = 8,
+        tool_timeout: float = 60.0,
         temperature: float = 1.0,
         max_new_tokens: int = 512,
         min_new_tokens: int = 0,
@@ -115,10 +133,19 @@ class PolicyModule(Checkpointed):
         }
         self.processor_kwargs = processor_kwargs
         self.max_prompt_tokens = max_prompt_tokens
-        self.rewards = RewardSet(["ExactAnswer"] if rewards is None else rewards, pass_reward)
+        at_least_one(max_turns=max_turns, max_observation_tokens=max_observation_tokens)
+        not_negative(max_observation_media=max_observation_media)
+        require(0 < tool_timeout < 1e6, f"tool_timeout must be a positive number of seconds, got {tool_timeout}.")
+        self.environments = Environments(tools or [], environment_factory) if tools or environment_factory else None
+        self.max_turns = max_turns
+        self.tool_timeout = tool_timeout
+        self.rewards = rewards_with(self.environments, rewards, pass_reward)
         self.sampler = as_sampler(sampler)
         self.sampling = Sampling(1, temperature, max_new_tokens, min_new_tokens)
-        self.val_sampling = Sampling(val_samples, val_temperature, max_new_tokens, min_new_tokens)
+        if self.environments:
+            self.sampling.observation_tokens = max_observation_tokens
+            self.sampling.observation_media = max_observation_media
+        self.val_sampling = replace(self.sampling, group_size=val_samples, temperature=val_temperature)
         self.policy_options = PolicyOptions(
             share_prefix,
             freeze_vision,
@@ -151,8 +178,22 @@ class PolicyModule(Checkpointed):
                 f"No room is left for a prompt in a context of {adapter.context_length} tokens. "
                 "Lower --model.max_new_tokens, or set --model.max_prompt_tokens above 0.",
             )
-            self._preparer = Preparer(adapter, limit)
+            conversation = self.environments and Conversation(adapter, self.environments.schemas)
+            self._preparer = Preparer(adapter, limit, conversation=conversation)
         return self._preparer
+
+    @cached_property
+    def multi_turn(self) -> MultiTurn | None:
+        """What samples episodes, if the run has tools or an environment."""
+        if self.environments is None or (conversation := self.preparer.conversation) is None:
+            return None
+        return MultiTurn(self.environments, conversation, self.max_turns, self.tool_timeout)
+
+    def generate(self, prompts: Sequence[Prompt], sampling: Sampling, signals: Collection[str] = ()) -> Rollouts:
+        """Completions from the sampler, or with tools whole episodes. Call it within ``sampler.serving``."""
+        if self.multi_turn:
+            return self.multi_turn(self.sampler, self.policy, prompts, sampling)
+        return self.sampler(self.policy, prompts, sampling, signals)
 
     def setup(self, stage: str) -> None:
         require(self._left_out is None, str(self._left_out))
@@ -165,6 +206,10 @@ class PolicyModule(Checkpointed):
         self.ranks = Ranks(self.global_rank, self.trainer.world_size, timeout_of(self.trainer.strategy))
         self.seed = self.ranks.gather(self.seed)[0]
         self.sampler.check(self)
+        require(
+            not (self.multi_turn and getattr(self.sampler, "replay_routing", False)),
+            "replay_routing does not cover what tools return. Set --model.sampler.replay_routing false.",
+        )
         if self.policy_options.speedups.no_cudnn_attention:
             self._had_cudnn_attention |= set_cudnn_attention(False)
         use_checkpoint_files(self.trainer.strategy, self.ranks)
@@ -176,10 +221,13 @@ class PolicyModule(Checkpointed):
         if not hasattr(self, "policy"):
             self.policy = self._load_policy(replace(self.policy_options, seed=self.seed))
 
+    @property
+    def _weight_dtype(self) -> torch.dtype:
+        return WEIGHT_DTYPES[self.trainer.precision] if self._trainer else torch.float32
+
     def _load_policy(self, options: PolicyOptions, frozen: bool = False) -> Policy:
-        dtype = WEIGHT_DTYPES[self.trainer.precision] if self._trainer else torch.float32
         origin = self._reference_origin() if frozen else self.origin
-        return self._load(origin, self.preparer.adapter, options, dtype, frozen)
+        return self._load(origin, self.preparer.adapter, options, self._weight_dtype, frozen)
 
     def _load(
         self, origin: Origin, adapter: Adapter, options: PolicyOptions, dtype: torch.dtype, frozen: bool

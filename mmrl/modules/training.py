@@ -131,9 +131,7 @@ class TrainingModule(PolicyModule):
                 rollouts = self._measurer.measure(own, count)
             if rollouts:
                 with self.tally.timing("update", self.device):
-                    for update in self._updater.updates(rollouts):
-                        self._updater.credit(update)
-                        self._updater.update(update, self.optimizers(), self._schedule)
+                    self._learn(rollouts)
             for model in (self.policy, *self._references):
                 model.forget_features()
             self.teachers.finish(rollouts, step, self.global_step)
@@ -141,6 +139,16 @@ class TrainingModule(PolicyModule):
             results, self.tally = Tally.merged(self.ranks.gather(self.tally)).results(), Tally()
             self._log(results, on_progress_bar=self._headlines())
         return {"rollouts": rollouts}
+
+    def _learn(self, rollouts: Rollouts) -> None:
+        for part in self.parts:
+            part.observe(rollouts)
+        for update in self._updater.updates(rollouts):
+            self._update(update)
+
+    def _update(self, update: Rollouts) -> None:
+        self._updater.credit(update)
+        self._updater.update(update, self.optimizers(), self._schedule)
 
     def _headlines(self) -> list[str]:
         return ["train/reward" if self.uses_rewards else "train/loss", "train/entropy"]

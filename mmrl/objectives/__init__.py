@@ -1,12 +1,12 @@
 """The loss: a surrogate for each token, further terms, and the way that tokens are averaged."""
 
-from mmrl.objectives.aggregation import Aggregation, BalancedMean, ConstantMean, SequenceMean, TokenMean
+from mmrl.objectives.aggregation import Aggregation, BalancedMean, ConstantMean, SequenceMean, TokenMean, TurnMean
 from mmrl.objectives.aspo import ASPO
 from mmrl.objectives.cispo import CISPO, MinPRO, SAOLoss
 from mmrl.objectives.correction import Correction, IcePop, MaskedCorrection, TruncatedCorrection
 from mmrl.objectives.cppo import CPPO
 from mmrl.objectives.divergence import DivergenceWeighted
-from mmrl.objectives.gspo import DHPO, GSPO, SpanRatio
+from mmrl.objectives.gspo import DHPO, GSPO, SpanRatio, TurnRatio
 from mmrl.objectives.kpo import KPO
 from mmrl.objectives.perception import PerceptionLoss, SampledNLL
 from mmrl.objectives.router import RouterLoss
@@ -51,5 +51,7 @@ __all__ = [
     "SpanRatio",
     "TokenMean",
     "TruncatedCorrection",
+    "TurnMean",
+    "TurnRatio",
     "TwoSpanObjective",
 ]

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from mmrl.credit.turns import by_unit
 from mmrl.records.part import Part, Traits
 from mmrl.records.rollouts import Rollouts
 from mmrl.utils.errors import require
@@ -34,6 +35,15 @@ class SequenceMean(Aggregation):
     def __call__(self, rollouts: Rollouts) -> Float[Tensor, "batch token"]:
         within = rollouts.loss_mask.float() / rollouts.loss_mask.sum(dim=1, keepdim=True).clamp(min=1)
         return within / (rollouts.lengths > 0).sum().clamp(min=1)
+
+
+class TurnMean(Aggregation):
+    """Every turn weighs the same, as in StepPO."""
+
+    def __call__(self, rollouts: Rollouts) -> Float[Tensor, "batch token"]:
+        turn, mask = rollouts.turn, rollouts.loss_mask.float()
+        counts = by_unit(mask, turn, rollouts)
+        return mask / counts.gather(1, turn).clamp(min=1) / (counts > 0).sum().clamp(min=1)
 
 
 class ConstantMean(Aggregation):

@@ -59,7 +59,7 @@ class MinPRO(CISPO):
 class SAOLoss(Objective):
     """SAO's loss alone: ``-d A logp`` while d, the ratio to the sampler, is inside a band, and 0 outside it.
 
-    The full method samples one completion per prompt and takes A from a critic. Here A is the group's. The loss is from
+    ``SAO`` is the full method, with one completion per prompt and A from a critic. The loss is from
     third-party notes, and the defaults from a third party's port. That d carries no gradient is our reading.
 
     Args:

@@ -2,11 +2,11 @@
 
 from typing import Literal
 
-import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
-from mmrl.objectives.aggregation import SequenceMean
+from mmrl.credit.turns import spans_of, unit_means
+from mmrl.objectives.aggregation import SequenceMean, TurnMean
 from mmrl.objectives.ratios import clipped_loss, log_clipped, log_ratio, pooled_ratio, sequence_ratio
 from mmrl.objectives.surrogate import OffPolicyObjective
 from mmrl.records.rollouts import Rollouts
@@ -35,14 +35,28 @@ class GSPO(OffPolicyObjective):
         return clipped_loss(sequence_ratio(logp, rollouts), rollouts, self.clip_low, self.clip_high)
 
 
+class TurnRatio(GSPO):
+    """StepPO's: GSPO's ratio for each turn, with every turn weighing the same. As in the authors' code.
+
+    Args:
+        clip_low: How far that ratio may fall before tokens with negative advantage stop learning.
+        clip_high: How far it may rise before tokens with positive advantage do.
+    """
+
+    aggregation = TurnMean()  # type: ignore[assignment]
+
+    def __call__(self, logp: Float[Tensor, "batch token"], rollouts: Rollouts) -> Float[Tensor, "batch token"]:
+        return clipped_loss(_shared_ratio(logp, rollouts.turn, rollouts), rollouts, self.clip_low, self.clip_high)
+
+
 class SpanRatio(OffPolicyObjective):
     """PPO's clip on the geometric mean of the ratios in each run of a few tokens.
 
-    This is our reading of MA-RLHF's macro actions for a trainer without a critic. The authors' code shares a critic's
-    advantage within each span, and leaves each token its own ratio.
+    This is our reading of MA-RLHF's macro actions for a run without a critic. The authors' code, which ``MARLHF``
+    follows, shares a critic's advantage within each span, and leaves each token its own ratio.
 
     Args:
-        length: The tokens in a span. A completion's last span may be shorter.
+        length: The tokens in a span. A turn's last span may be shorter.
         clip_low: How far a span's ratio may fall before tokens with negative advantage stop learning.
         clip_high: How far it may rise before tokens with positive advantage do.
     """
@@ -55,14 +69,14 @@ class SpanRatio(OffPolicyObjective):
         self.clip_high = clip_high
 
     def __call__(self, logp: Float[Tensor, "batch token"], rollouts: Rollouts) -> Float[Tensor, "batch token"]:
-        mask = rollouts.completion_mask
-        span = (mask.cumsum(dim=1) - 1).clamp(min=0) // self.length
+        ratio = _shared_ratio(logp, spans_of(rollouts, self.length), rollouts)
+        return clipped_loss(ratio, rollouts, self.clip_low, self.clip_high)
 
-        def span_sum(values: Float[Tensor, "batch token"]) -> Float[Tensor, "batch token"]:
-            return torch.zeros_like(values).scatter_add(1, span, values).gather(1, span)
 
-        mean = span_sum(log_ratio(logp, rollouts)) / span_sum(mask.float()).clamp(min=1)
-        return clipped_loss(pooled_ratio(mean, logp), rollouts, self.clip_low, self.clip_high)
+def _shared_ratio(
+    logp: Float[Tensor, "batch token"], unit: Int[Tensor, "batch token"], rollouts: Rollouts
+) -> Float[Tensor, "batch token"]:
+    return pooled_ratio(unit_means(log_ratio(logp, rollouts), unit, rollouts)[0].gather(1, unit), logp)
 
 
 class DHPO(OffPolicyObjective):

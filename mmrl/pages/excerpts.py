@@ -1,10 +1,12 @@
 """The few completions that a report keeps of a step, as plain values that a checkpoint can hold."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from typing import Any
 
 from mmrl.pages.tokens import token_texts
 from mmrl.pages.writing import data_uris
+from mmrl.records.insert import Insert
 from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Rollouts
 from mmrl.signals.teacher import teacher_gap
@@ -51,9 +53,11 @@ def _question(prompt: Prompt) -> Excerpt:
 def _group(rollouts: Rollouts, index: int, rows: list[int], tokenizer: Any, credited: bool) -> Excerpt:
     """Distinct completions, spread from the best to the worst."""
     rewards = rollouts.reward.nan_to_num(-float("inf")).tolist()
-    alike: dict[tuple[str, float], list[int]] = {}
+    alike: dict[tuple[Any, ...], list[int]] = {}
     for row in sorted(rows, key=lambda row: -rewards[row]):
-        alike.setdefault((rollouts.texts[row], rewards[row]), []).append(row)
+        alike.setdefault((rollouts.texts[row], rewards[row], *(each.key for each in rollouts.inserts[row])), []).append(
+            row
+        )
     kinds = list(alike.values())
     places = sorted({round(place * (len(kinds) - 1) / (MOST_COMPLETIONS - 1)) for place in range(MOST_COMPLETIONS)})
     shown = [_completion(rollouts, kinds[i][0], tokenizer, credited) | {"times": len(kinds[i])} for i in places]
@@ -65,7 +69,8 @@ def _completion(rollouts: Rollouts, row: int, tokenizer: Any, credited: bool) ->
     tokens, special = token_texts(tokenizer, rollouts.completion_ids[row, :length].tolist())
     left_out, half = max(0, length - MOST_TOKENS), MOST_TOKENS // 2
     kept = [place for place in range(length) if not half <= place < half + left_out]
-    per_token = {"entropy": rollouts.signals.get("entropy")}
+    per_token = {"entropy": rollouts.signals.get("entropy"), "dependence": rollouts.signals.get("tool_dependence")}
+    episode, inserts = rollouts.episodes[row], rollouts.inserts[row]
     if credited:
         per_token |= {"credit": rollouts.token_advantage * rollouts.loss_mask, "learns": rollouts.loss_mask}
         if "teacher_logp" in rollouts.signals and rollouts.signals["teacher_mask"][row].any():
@@ -74,10 +79,25 @@ def _completion(rollouts: Rollouts, row: int, tokenizer: Any, credited: bool) ->
         "tokens": [tokens[place] for place in kept],
         "special": [kept.index(place) for place in special if not half <= place < half + left_out],
         "left_out": left_out,
+        "observations": [_observation(each, bisect_left(kept, each.at), tokenizer) for each in inserts],
+        "end": episode and episode.end,
         "truncated": bool(rollouts.truncated[row]),
         "reward": rollouts.reward[row].item(),
         "advantage": rollouts.advantage[row].item() if credited else None,
         **{name: values[row, kept].tolist() for name, values in per_token.items() if values is not None},
+    }
+
+
+def _observation(insert: Insert, at: int, tokenizer: Any) -> dict[str, Any]:
+    context = insert.context
+    ids = context.ids[slice(*insert.content)] if insert.at else context.ids
+    text = _shortened(tokenizer.decode(ids.tolist(), skip_special_tokens=True).strip())
+    pictures = [image for preview in context.previews[:_MOST_MEDIA] for image in data_uris(preview)]
+    return {
+        "at": at,
+        "text": text,
+        "pictures": pictures,
+        "more_media": len(context.media) - len(context.previews[:_MOST_MEDIA]),
     }
 
 

@@ -118,7 +118,7 @@ class Repeats:
 
     def _shape(self, rollouts: Rollouts) -> Hashable:
         with self.ledger.apart():
-            lengths, groups = rollouts.lengths.tolist(), rollouts.groups()
+            lengths, groups = rollouts.read_lengths(), rollouts.groups()
         prompts = [rollouts.prompts[index] for index in groups]
         return tuple(
             (len(prompt), *((each.pixels.shape, each.transient) for each in prompt.media), *(lengths[i] for i in rows))
@@ -129,6 +129,7 @@ class Repeats:
         """Vision features outlast a pass, and a later pass may reuse them. So the encoder sees every micro-batch."""
         with self.ledger.apart():
             prompts = [rollouts.prompts[index] for index in rollouts.groups()]
+        prompts += [insert.context for inserts in rollouts.inserts for insert in inserts]
         if encoder := policy.vision_encoder:
             with torch.no_grad():
                 policy._set_mode()

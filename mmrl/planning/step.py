@@ -19,6 +19,7 @@ from transformers import PreTrainedModel
 
 from mmrl.modules.training import TrainingModule
 from mmrl.planning.collectives import fake_process_group
+from mmrl.planning.episodes import DummyEpisodes
 from mmrl.planning.gpu import Device, simulated
 from mmrl.planning.ledger import Cost, Ledger
 from mmrl.planning.recurrent import SCAN, RepeatedScan
@@ -61,6 +62,8 @@ def simulate_step(
         copies = count // (strategy.shard_size or trainer.num_devices) if isinstance(strategy, FSDP) else count
         repeats = Repeats(ledger, last_differs=copies > 1)
         module.sampler = stand_in(module.sampler, workload, repeats, device.capacity)
+        if module.multi_turn:
+            module.multi_turn = DummyEpisodes(module, workload)  # type: ignore[assignment]
         for runner in module.rewards._runners.values():
             stack.enter_context(patch.object(runner, "scores", _alternating))
         stack.enter_context(patch.object(PreTrainedModel, "from_pretrained", classmethod(_weightless)))

@@ -107,10 +107,12 @@ def blank_clip(height: int, width: int, reader: Any) -> Clip:
 
 def unlike(prompt: Prompt, count: int) -> list[Prompt]:
     """Copies of a prompt that share its pixels, and which the policy takes for different images."""
-    return [_numbered(prompt, str(number), "") for number in range(count)]
+    return [numbered(prompt, str(number), "") for number in range(count)]
 
 
-def _numbered(prompt: Prompt, number: str, view: str) -> Prompt:
+def numbered(prompt: Prompt, number: str, view: str) -> Prompt:
+    """One such copy."""
+
     def digests(frames: int) -> tuple[bytes, ...]:
         return tuple(f"{number}/{view}/{frame}".encode() for frame in range(frames))
 
@@ -118,7 +120,7 @@ def _numbered(prompt: Prompt, number: str, view: str) -> Prompt:
         prompt,
         sample=replace(prompt.sample, id=number),
         media=[replace(each, digests=digests(len(each.digests))) for each in prompt.media],
-        for_teachers={name: _numbered(each, number, name) for name, each in prompt.for_teachers.items()},
+        for_teachers={name: numbered(each, number, name) for name, each in prompt.for_teachers.items()},
     )
 
 

@@ -9,16 +9,19 @@ from typing import Any
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.nn.functional import pad
 
 from mmrl.policy.paths.attention import Keys, Queries
-from mmrl.policy.paths.base import Group
+from mmrl.policy.paths.base import Group, groups_of
 from mmrl.policy.paths.packed import SharedPrefixPath
 from mmrl.policy.paths.packing import pack
 from mmrl.policy.paths.padded import PaddedBatch, PaddedPath
 from mmrl.policy.paths.plain import PlainPath
 from mmrl.policy.policy import Policy
+from mmrl.records.insert import Tail
 from mmrl.records.rollouts import Rollouts
-from mmrl.utils.errors import ConfigError
+from mmrl.utils.devices import upload
+from mmrl.utils.errors import ConfigError, require
 
 # The most attention scores that exist at once, over the heads of one layer.
 BLOCK_SCORES = 2**25
@@ -53,21 +56,26 @@ def traces(policy: Policy, rollouts: Rollouts, rows: Sequence[int]) -> Iterator[
         if isinstance(path, SharedPrefixPath):
             packed = pack(groups, feed_last_token=True, device=policy.device)
             pieces = iter(policy(partial(path.run_row, packed, None)).split(packed.forest.lengths))
-            for own in members:
+            for own, group in zip(members, groups, strict=True):
                 last_of_prompt = next(pieces)[-1:]
-                for row in own:
-                    hidden = torch.cat([last_of_prompt, next(pieces)])
+                for row, tail in zip(own, group.tails, strict=True):
+                    hidden = _of_completion(torch.cat([last_of_prompt, next(pieces)]), tail)
                     yield Trace(row, hidden, hidden[:-1])
         elif isinstance(path, PaddedPath):
             batch = PaddedBatch.of(groups)
             states = policy(partial(path.run_batch, batch, None)).flatten(0, 1)
             for row, start, group in zip(chain(*members), batch.starts[1::2], batch.groups, strict=True):
-                hidden = states[start - 1 : start + len(group.completions[0])]
+                hidden = _of_completion(states[start - 1 : start + len(group.tails[0])], group.tails[0])
                 yield Trace(row, hidden, hidden[:-1])
         else:
             for own, group in zip(members, groups, strict=True):
-                for row, completion in zip(own, group.completions, strict=True):
-                    yield _plain_trace(policy, row, Group(group.prompt, [completion]))
+                for row, alone in zip(own, group.apart(), strict=True):
+                    yield _plain_trace(policy, row, alone)
+
+
+def _of_completion(hidden: Float[Tensor, "read+1 dim"], tail: Tail) -> Float[Tensor, "token+1 dim"]:
+    """Without the states within observations."""
+    return hidden[upload(pad(tail.places, (0, 1), value=len(tail)), hidden.device)] if tail.contexts else hidden
 
 
 def _plain_trace(policy: Policy, row: int, group: Group) -> Trace:
@@ -126,6 +134,7 @@ def attentions(
     """
     if not isinstance(policy.path, SharedPrefixPath):
         raise ConfigError(f"Attention can be read on the shared-prefix path alone, not on the {policy.path_name} path.")
+    require(not any(rollouts.inserts), "Attention cannot be read in episodes of several turns. Use another rule.")
     for members, groups in _micro_batches(policy, rollouts, rows):
         packed = pack(groups, feed_last_token=True, device=policy.device)
         watcher = _Watcher(packed.forest.lengths, layers)
@@ -158,11 +167,10 @@ def _micro_batches(
     policy: Policy, rollouts: Rollouts, rows: Sequence[int]
 ) -> Iterator[tuple[list[list[int]], list[Group]]]:
     """For each micro-batch, the rows of each of its groups, and those groups."""
-    ids, lengths, group = rollouts.completion_ids.cpu(), rollouts.lengths.tolist(), rollouts.group.tolist()
+    lengths, group = rollouts.lengths.tolist(), rollouts.group.tolist()
     rows = [row for row in rows if lengths[row]]
     for batch in policy.micro_batches(rollouts.select(rows)):
         members: dict[int, list[int]] = {}
         for row in (rows[number] for number in batch):
             members.setdefault(group[row], []).append(row)
-        groups = [Group(rollouts.prompts[i], [ids[row, : lengths[row]] for row in own]) for i, own in members.items()]
-        yield list(members.values()), groups
+        yield list(members.values()), groups_of(rollouts, members)

@@ -17,8 +17,9 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from mmrl.policy.adapters import Adapter, FamilyAdapter
 from mmrl.policy.lora import LoRA, adapters_off, add_adapters, merged_weights
 from mmrl.policy.paths.attention import ATTENTION
-from mmrl.policy.paths.base import Decoder, Group, Path
+from mmrl.policy.paths.base import Decoder, Path, groups_of
 from mmrl.policy.paths.choice import choose_path
+from mmrl.policy.paths.episodes import EpisodeDecoder
 from mmrl.policy.paths.language_model import LanguageModelPath
 from mmrl.policy.paths.packed import SharedPrefixPath
 from mmrl.policy.paths.packing import fill_batches, micro_batches, padded_batches, token_budget
@@ -185,7 +186,7 @@ class Policy(nn.Module):
 
     def micro_batches(self, rollouts: Rollouts, whole_groups: bool = False) -> list[list[int]]:
         """The rows to give each call of ``score``, so that it keeps to the token budget, if need be with one group."""
-        budget, lengths = self.token_budget(rollouts.prompts), rollouts.lengths.tolist()
+        budget, lengths = self.token_budget(rollouts.prompts), rollouts.read_lengths()
         if whole_groups:
             groups = list(rollouts.groups().items())
             sizes = [self.tokens_of(rollouts.prompts[index], [lengths[row] for row in rows]) for index, rows in groups]
@@ -245,14 +246,11 @@ class Policy(nn.Module):
     ) -> tuple[Float[Tensor, "completion_token width"], Float[Tensor, "completion_token"] | None]:
         """What the path gives for each token, in the order of ``completion_mask.nonzero()``."""
         groups = rollouts.groups()
-        ids, lengths = rollouts.completion_ids.cpu(), rollouts.lengths.tolist()
-        states, measured = self.path.states(
-            [Group(rollouts.prompts[i], [ids[row, : lengths[row]] for row in rows]) for i, rows in groups.items()],
-            similarity,
-        )
+        states, measured = self.path.states(groups_of(rollouts, groups), similarity)
         order = [row for rows in groups.values() for row in rows]
         if order == sorted(order):
             return states, measured
+        lengths = rollouts.lengths.tolist()
         back = upload(
             torch.tensor([row for row in order for _ in range(lengths[row])]).argsort(stable=True), self.device
         )
@@ -299,6 +297,12 @@ class Policy(nn.Module):
         """Prefill the prompts for a sampler. The plain path takes one prompt at a time."""
         self._set_mode()
         return self.path.decoder(prompts, sampling.group_size, sampling.max_new_tokens, similarity, compiled)
+
+    def episode_decoder(self, prompts: Sequence[Prompt], sampling: Sampling, compiled: bool) -> EpisodeDecoder:
+        """The same for episodes, on the packed path."""
+        assert isinstance(self.path, SharedPrefixPath)
+        self._set_mode()
+        return EpisodeDecoder(self.path, prompts, sampling.group_size, sampling.max_new_tokens, compiled)
 
     def forget_features(self, everything: bool = False) -> None:
         """Drop this step's cached vision features, or all of them."""

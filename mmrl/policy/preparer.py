@@ -7,9 +7,11 @@ from typing import Any, Literal
 from PIL.Image import Image
 
 from mmrl.policy.adapters import Adapter
+from mmrl.policy.conversation import Conversation
 from mmrl.policy.responses import response_ids
+from mmrl.policy.transcripts import split_transcript
 from mmrl.records.clip import Clip
-from mmrl.records.prompt import Prompt
+from mmrl.records.prompt import Prompt, Readers
 from mmrl.records.sample import Sample
 from mmrl.utils.errors import RecordError
 
@@ -22,6 +24,7 @@ class Preparer:
         responses: Whether the sample's responses are tokenised too, and whether it must have one, or a pair.
         read_image: The DataModule's way to load an image, for media that the policy does not see.
         clip_reader: Likewise, its reader of videos.
+        conversation: With tools or an environment, what lists the tools and writes observations.
     """
 
     adapter: Adapter
@@ -30,8 +33,20 @@ class Preparer:
     responses: Literal["unused", "any", "required", "pair"] = "unused"
     read_image: Callable[[Any], Image] | None = None
     clip_reader: Any = None
+    conversation: Conversation | None = None
 
     def __call__(self, sample: Sample, images: Sequence[Image], clips: Sequence[Clip] = ()) -> Prompt:
+        if self.conversation is None:
+            return self._prompt(sample, images, clips)
+        learns = self.responses != "unused" and bool(sample.responses)
+        sample, images, clips, transcript = split_transcript(sample, images, clips, learns)
+        prompt = self._prompt(self.conversation.with_tools(sample), images, clips)
+        prompt.readers = Readers(self.read_image, self.clip_reader, self.qwen_vl_utils)
+        if learns:
+            transcript.add_to(prompt, self.conversation)
+        return prompt
+
+    def _prompt(self, sample: Sample, images: Sequence[Image], clips: Sequence[Clip]) -> Prompt:
         prompt = self.adapter.prepare(sample, images, clips, self.qwen_vl_utils)
         if self.max_prompt_tokens is not None and len(prompt) > self.max_prompt_tokens:
             smaller = "--data.num_frames or --data.max_pixels" if clips else "--model.processor_kwargs"

@@ -33,7 +33,9 @@ def _continuation(adapter: Adapter, prompt: Prompt, reply: str) -> str:
     messages = prompt.sample.messages
     if is_begun := messages[-1]["role"] == "assistant":  # the reply starts with what the prompt holds of it
         messages, begun = messages[:-1], "".join(part["text"] for part in messages[-1]["content"])
-    whole = adapter.render([*messages, {"role": "assistant", "content": [{"type": "text", "text": reply}]}])
+    whole = adapter.render(
+        [*messages, {"role": "assistant", "content": [{"type": "text", "text": reply}]}], prompt.sample.tools
+    )
     if whole.startswith(prompt.text) and _squeezed(reply) in _squeezed(whole):
         return whole.removeprefix(prompt.text).rstrip()
     if is_begun:

@@ -89,9 +89,9 @@ def _spans(groups: Sequence[Group], starts: Iterator[int]) -> Iterator[Span]:
     for group in groups:
         start = next(starts)
         yield Span(slice(start, start + len(group.prompt)), group.prompt, None, len(group.completions))
-        for completion in group.completions:
+        for tail in group.tails:
             start = next(starts)
-            yield Span(slice(start, start + max(0, len(completion) - 1)), group.prompt, completion, 1)
+            yield Span(slice(start, start + max(0, len(tail) - 1)), group.prompt, tail.ids, 1)
 
 
 def _recorded(spans: list[Span]) -> tuple[Tensor, Tensor] | None:

@@ -22,8 +22,17 @@ class SimilarityMeter:
         self.prompts = prompts
         self.centres: list[Float[Tensor, "prompt dim"]] = []
 
-    def start(self, vision_of: Int[Tensor, "token"], completion_of: Int[Tensor, "token"], device: torch.device) -> None:
-        """Begin a pass. For each token, on the CPU: the prompt whose vision or completion token it is, or -1."""
+    def start(
+        self,
+        vision_of: Int[Tensor, "token"],
+        completion_of: Int[Tensor, "token"],
+        device: torch.device,
+        parents: Sequence[int | None] = (),
+    ) -> None:
+        """Begin a pass. For each token, on the CPU: the prompt whose vision or completion token it is, or -1.
+
+        An observation counts as a prompt that has a parent. The tokens after it have seen its ancestors' media too.
+        """
         vision, completions = (vision_of >= 0).nonzero()[:, 0], (completion_of >= 0).nonzero()[:, 0]
         owner = vision_of[vision]
         self.vision, self.vision_owner = upload(vision, device), upload(owner, device)
@@ -31,6 +40,12 @@ class SimilarityMeter:
         self.vision_share = 1 / upload(owner.bincount()[owner, None], device).float()
         self.total = torch.zeros_like(self.completions, dtype=torch.float32)
         self.depth = 0
+        self.shares: Float[Tensor, "prompt ancestor"] | None = None
+        if any(parent is not None for parent in parents):
+            seen = owner.bincount(minlength=self.prompts).diag().float()
+            for index, parent in enumerate(parents):
+                seen[index] += 0 if parent is None else seen[parent]
+            self.shares = upload(seen / seen.sum(dim=1, keepdim=True).clamp(min=1), device)
 
     @torch.no_grad()
     def observe(self, hidden: Float[Tensor, "*token dim"]) -> None:
@@ -41,6 +56,9 @@ class SimilarityMeter:
         centre = self.centres[self.depth]
         if len(self.vision):
             centre.index_add_(0, self.vision_owner, normalize(hidden[self.vision].float()) * self.vision_share)
+        if self.shares is not None:
+            with torch.autocast(hidden.device.type, enabled=False):
+                centre = self.shares @ centre
         self.total += (normalize(hidden[self.completions].float()) * centre[self.answer_owner]).sum(dim=1)
         self.depth += 1
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Literal, Protocol
 
-from mmrl.records.rollouts import Sampling
+from mmrl.records.rollouts import Rollouts, Sampling
 from mmrl.utils.arguments import KeepsArguments
 
 # What a part or a callback may say of itself. ``mmrl.training.conflicts`` knows which of them cannot go together.
@@ -25,6 +25,7 @@ Trait = Literal[
     "raises_entropy",
     "reads_attention",
     "reads_correct",
+    "reads_episodes",
     "reads_reward",
     "replaces_advantage",
     "replaces_policy_loss",
@@ -42,6 +43,7 @@ class Run(Protocol):
     sampling: Sampling
     minibatches: int
     passes: int
+    max_turns: int
 
     @property
     def parts(self) -> Sequence["Part"]:
@@ -85,6 +87,9 @@ class Part(KeepsArguments):
 
     def check(self, module: Run) -> None:
         """Raise a ``ConfigError`` if it cannot work with the module's other options. No weights are loaded yet."""
+
+    def observe(self, rollouts: Rollouts) -> None:
+        """See each scored rollout, whole and on every rank, before its updates. The place to keep state across steps."""
 
     def state_dict(self) -> dict[str, Any]:
         """Its state, as tensors and plain values, for checkpoints."""

@@ -1,7 +1,7 @@
 """A sample made ready for one model: token ids, positions and resized pixels."""
 
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from hashlib import blake2b
 from typing import Any
@@ -79,6 +79,15 @@ class ProcessorCall:
     vision_mask: Bool[Tensor, "token"]
 
 
+@dataclass(frozen=True)
+class Readers:
+    """How the DataModule loaded and sized a record's media, for a tool that goes back to their source."""
+
+    image: Callable[[Any], Any] | None = None
+    clip: Any = None
+    qwen_vl_utils: bool = False
+
+
 @dataclass
 class Prompt:
     """What the policy reads before its completion. Tensors stay on the CPU until a pass needs them."""
@@ -104,8 +113,15 @@ class Prompt:
     """What ``processor_output`` came from."""
     for_teachers: dict[str, "Prompt"] = field(default_factory=dict, repr=False)
     """The same record, as each teacher that has a view of its own sees it."""
-    taught: dict[tuple[int, tuple[int, ...]], Tensor] = field(default_factory=dict, init=False, repr=False)
+    readers: Readers = field(default_factory=Readers, repr=False)
+    earlier_turns: list[tuple[Int[Tensor, "token"], Any]] = field(default_factory=list, repr=False)
+    """If the responses end a transcript: the ids of each turn before them, and the ``Insert`` that followed it."""
+    stream: tuple[int, ...] = ()
+    """Sets apart the later turns of a group's episodes, which may be equal so far."""
+    taught: dict[tuple[int, Any], Tensor] = field(default_factory=dict, init=False, repr=False)
     """What a teacher kept of a completion, by the teacher's number and the ids. It goes where the pixels go."""
+    returned: dict[bytes, "Prompt"] = field(default_factory=dict, init=False, repr=False)
+    """The observations of its episodes, by their key, for a rank that fetches the pixels."""
     routes: Routes | None = field(default=None, init=False, repr=False)
     """The experts that the sampler chose, if it recorded them. A changed copy of the prompt has none."""
 
@@ -120,7 +136,8 @@ class Prompt:
     @property
     def seed(self) -> int:
         """Sets this record's random streams apart from those of other records."""
-        return derive_seed(self.sample.id, self.text, *(digest for medium in self.media for digest in medium.digests))
+        digests = (digest for medium in self.media for digest in medium.digests)
+        return derive_seed(self.sample.id, self.text, *digests, *self.stream)
 
     @property
     def has_order(self) -> bool:
@@ -132,7 +149,8 @@ class Prompt:
         images, videos = [None] * len(self.sample.images), [None] * len(self.sample.videos)
         sample = replace(self.sample, images=images, videos=videos, crop=None)
         media = [replace(medium, pixels=medium.pixels[:0].clone()) for medium in self.media]
-        return replace(self, sample=sample, media=media, processor_output={}, previews=[], for_teachers={}, remote=True)
+        heavy: dict[str, Any] = {"processor_output": {}, "previews": [], "for_teachers": {}, "earlier_turns": []}
+        return replace(self, sample=sample, media=media, readers=Readers(), remote=True, **heavy)
 
 
 class PromptBatch:

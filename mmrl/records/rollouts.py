@@ -8,7 +8,10 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from mmrl.records.episode import Episode
+from mmrl.records.insert import Insert
 from mmrl.records.prompt import Prompt
+from mmrl.utils.devices import upload
 from mmrl.utils.tally import Tally
 
 
@@ -23,6 +26,8 @@ class Sampling:
         min_new_tokens: EOS tokens are banned until a completion is this long.
         seed: Together with the record and the completion's number, this fixes every random choice.
         recorded: Whether a dataset gave the completions. Then no token is banned in scoring them.
+        observation_tokens: With tools, the most tokens that an episode reads between its turns.
+        observation_media: And the most images and videos.
     """
 
     group_size: int = 1
@@ -31,6 +36,12 @@ class Sampling:
     min_new_tokens: int = 0
     seed: int = 0
     recorded: bool = False
+    observation_tokens: int = 0
+    observation_media: int = 0
+
+
+# The fields that hold an object for each row, or else are empty, and what stands in for a row that has none.
+_PER_ROW: dict[str, Any] = {"texts": "", "inserts": (), "episodes": None}
 
 
 def _unset() -> Tensor:
@@ -52,6 +63,8 @@ class Rollouts:
         truncated: Whether the completion was truncated at the length limit.
         texts: The decoded completions, without special tokens.
         sampling: How the completions were sampled.
+        inserts: For each completion, the observations between its turns, which only a pass of the model splices in.
+        episodes: With tools or an environment, what happened in each completion. Otherwise None for each.
         sampler_logp: Log-prob of each token, as the sampler gave it.
         old_logp: The same under the policy before it learns from these completions.
         rewards: Each reward by name, unweighted. NaN where it does not apply.
@@ -75,6 +88,8 @@ class Rollouts:
     truncated: Bool[Tensor, "batch"] = field(default_factory=_unset)
     texts: list[str] = field(default_factory=list)
     sampling: Sampling = field(default_factory=Sampling)
+    inserts: list[tuple[Insert, ...]] = field(default_factory=list)
+    episodes: list[Episode | None] = field(default_factory=list)
     sampler_logp: Float[Tensor, "batch token"] = field(default_factory=_unset)
     old_logp: Float[Tensor, "batch token"] = field(default_factory=_unset)
     rewards: dict[str, Float[Tensor, "batch"]] = field(default_factory=dict)
@@ -93,7 +108,9 @@ class Rollouts:
     def __post_init__(self) -> None:
         blank = torch.zeros_like(self.completion_mask, dtype=torch.float32)
         per_row = blank.new_zeros(len(self))
-        self.texts = self.texts or [""] * len(self)
+        for name, nothing in _PER_ROW.items():
+            own = getattr(self, name)
+            setattr(self, name, own if any(own) or len(own) == len(self) else [nothing] * len(self))
         for name, default in [
             ("loss_mask", self.completion_mask),
             ("truncated", per_row.bool()),
@@ -124,10 +141,27 @@ class Rollouts:
         return self.completion_mask.sum(dim=1)
 
     @property
+    def turn(self) -> Int[Tensor, "batch token"]:
+        """Each token's turn, counted from 0. Padding has the last turn's."""
+        starts = torch.zeros(self.completion_mask.shape, dtype=torch.long)
+        for row, inserts in enumerate(self.inserts):
+            for insert in inserts:
+                starts[row, insert.at] = insert.at > 0
+        return upload(starts.cumsum(dim=1), self.group.device)
+
+    def read_lengths(self) -> list[int]:
+        """For each completion, the tokens that a pass runs after the prompt: its own and its observations'."""
+        pairs = zip(self.lengths.tolist(), self.inserts, strict=True)
+        return [length + sum(len(insert.context) for insert in inserts) for length, inserts in pairs]
+
+    @property
     def has_media(self) -> Bool[Tensor, "batch"]:
-        """False for the completions of a text-only prompt."""
+        """False for a completion that has read text alone."""
         flags = [bool(prompt.vision_mask.any()) for prompt in self.prompts]
-        return torch.tensor(flags, dtype=torch.bool, device=self.group.device)[self.group]
+        found = torch.tensor(flags, dtype=torch.bool, device=self.group.device)[self.group]
+        if any(self.inserts):
+            found |= found.new_tensor([any(each.context.media for each in own) for own in self.inserts])
+        return found
 
     def log(self, name: str, values: Float[Tensor, "*shape"] | float) -> None:
         """Log ``train/<name>``: the mean of all the values given for it in this step, on all ranks."""
@@ -148,14 +182,14 @@ class Rollouts:
     def select(self, rows: Sequence[int]) -> "Rollouts":
         """A copy with these rows alone. ``prompts`` stays whole, so ``group`` keeps its meaning."""
         index = torch.tensor(rows, dtype=torch.long, device=self.group.device)
-        return replace(self._map(lambda values: values[index]), texts=[self.texts[row] for row in rows])
+        listed = {name: [getattr(self, name)[row] for row in rows] for name in _PER_ROW}
+        return self._map(lambda values: values[index], **listed)
 
     def to(self, device: torch.device | str) -> "Rollouts":
         """The same completions on another device."""
         return self._map(lambda values: values.to(device))
 
-    def _map(self, change: Callable[[Tensor], Tensor]) -> "Rollouts":
-        changes: dict[str, Any] = {}
+    def _map(self, change: Callable[[Tensor], Tensor], **changes: Any) -> "Rollouts":
         for name, value in vars(self).items():
             if isinstance(value, Tensor):
                 changes[name] = change(value)
@@ -193,5 +227,6 @@ def concatenate(parts: Sequence[Rollouts]) -> Rollouts:
         used, group = part.group.unique(return_inverse=True)
         groups.append(group + len(prompts))
         prompts += [part.prompts[index] for index in used.tolist()]
-    changes |= {"prompts": prompts, "group": torch.cat(groups), "texts": [t for part in parts for t in part.texts]}
+    changes |= {"prompts": prompts, "group": torch.cat(groups)}
+    changes |= {name: [each for part in parts for each in getattr(part, name)] for name in _PER_ROW}
     return replace(parts[0], **changes)

@@ -37,6 +37,7 @@ class Sample:
         options: For a multiple-choice question, each option's text by its letter, as the prompt shows them.
         responses: The replies that the record holds, for supervised and preference training.
         crop: For a teacher, the part of the first image that matters: a box in it, or the source of an image.
+        tools: The schemas that the chat template lists. A run with tools fills them in.
     """
 
     messages: list[Message]
@@ -51,6 +52,7 @@ class Sample:
     options: dict[str, str] = field(default_factory=dict)
     responses: list[Response] = field(default_factory=list)
     crop: Any = None
+    tools: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def where(self) -> str:

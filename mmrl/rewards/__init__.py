@@ -4,6 +4,7 @@ from mmrl.rewards.auto import AutoAnswer
 from mmrl.rewards.base import Completion, Reward
 from mmrl.rewards.concordance import CCC
 from mmrl.rewards.embedding import EmbeddingSimilarity
+from mmrl.rewards.episodes import CropIoU, EnvironmentReward, StepReward
 from mmrl.rewards.function import FunctionReward
 from mmrl.rewards.length import LengthRange, Overlong
 from mmrl.rewards.maths import MathAnswer
@@ -20,7 +21,9 @@ __all__ = [
     "AutoAnswer",
     "BoxIoU",
     "Completion",
+    "CropIoU",
     "EmbeddingSimilarity",
+    "EnvironmentReward",
     "ExactAnswer",
     "Format",
     "FunctionReward",
@@ -36,6 +39,7 @@ __all__ = [
     "SetMatch",
     "Span",
     "SpanJudge",
+    "StepReward",
     "TemporalIoU",
     "VideoR1Answer",
     "YesNo",

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from mmrl.records.episode import Episode
 from mmrl.records.sample import Sample
 from mmrl.rewards.runtime.async_calls import call_each, is_async
 from mmrl.rewards.score import Score
@@ -31,6 +32,7 @@ class Completion:
         resized_size: Its width and height as the model saw it. None if it was split into tiles, or is not known.
         thumbnails: A small JPEG of each image, and of a few frames of each video.
         prefill: The start of ``text`` that was not sampled: the ``<think>`` that the chat template opened, if it did.
+        episode: With tools, all its turns. Then ``text`` is the last alone, and is empty if that gave no answer.
     """
 
     text: str
@@ -46,6 +48,7 @@ class Completion:
     resized_size: tuple[int, int] | None = None
     thumbnails: list[bytes] = field(default_factory=list, repr=False)
     prefill: str = ""
+    episode: Episode | None = None
 
     def _without_media(self) -> "Completion":
         return replace(self, sample=replace(self.sample, images=[], videos=[]), thumbnails=[])
@@ -67,6 +70,7 @@ class Reward(KeepsArguments):
     judges_answer = True
     scores_tokens = True
     _has_total = True
+    _needs_episodes = False
 
     def __init__(self, weight: float = 1.0, name: str | None = None, timeout: float = 0.0) -> None:
         require(math.isfinite(weight), f"A reward's weight must be a finite number, got {weight}.")

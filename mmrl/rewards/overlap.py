@@ -149,15 +149,20 @@ def _intervals(text: str) -> Regions:
     return np.array([] if len(times) % 2 else times).clip(0, _FARTHEST).reshape(-1, 2, 1)
 
 
-def _scored(answer: Regions, reference: Regions, threshold: float) -> Score:
+def overlaps(answer: Regions, reference: Regions) -> Float[np.ndarray, "answer reference"]:
+    """Intersection over union for each pair."""
+
     def volume(low: np.ndarray, high: np.ndarray) -> np.ndarray:
         return (high - low).clip(min=0).prod(axis=-1)
 
     (low, high), (reference_low, reference_high) = answer.transpose(1, 0, 2)[:, :, None], reference.transpose(1, 0, 2)
     both = volume(np.maximum(low, reference_low), np.minimum(high, reference_high))
     either = volume(low, high) + volume(reference_low, reference_high) - both
-    overlaps = np.divide(both, either, out=np.zeros_like(both), where=either > 0)
-    total = _best_pairing(overlaps) / max(overlaps.shape)
+    return np.divide(both, either, out=np.zeros_like(both), where=either > 0)
+
+
+def _scored(answer: Regions, reference: Regions, threshold: float) -> Score:
+    total = _best_pairing(overlaps(answer, reference)) / max(len(answer), len(reference))
     return Score(total, logs={"accuracy": total >= threshold})
 
 

@@ -60,8 +60,10 @@ class RewardSet:
         if tokenizer is not None:
             restore_tags(rollouts, tokenizer)
         completions = completions_of(rollouts)
+        sound = [each for each in completions if not _is_faulty(each)]
         for name, runner in self._runners.items():
-            scores = runner.scores(completions) if completions else []
+            found = iter(runner.scores(sound) if sound else [])
+            scores = [Score(None, tokens={}) if _is_faulty(each) else next(found) for each in completions]
             self._keep_numbers(name, scores, rollouts)
             self._keep_tokens(name, scores, completions, rollouts, tokenizer)
         weighted = torch.stack([reward.weight * rollouts.rewards[name] for name, reward in self.rewards.items()])
@@ -125,6 +127,11 @@ class RewardSet:
     def close(self) -> None:
         for runner in self._runners.values():
             runner.close()
+
+
+def _is_faulty(completion: Completion) -> bool:
+    """Its environment failed, which says nothing of the model."""
+    return completion.episode is not None and completion.episode.end == "fault"
 
 
 def _as_reward(entry: Reward | str | Callable[..., Any]) -> Reward:

@@ -1,8 +1,9 @@
 """What every sampler offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, Protocol
 
 from mmrl.policy.origin import Origin
@@ -10,6 +11,7 @@ from mmrl.policy.policy import Policy
 from mmrl.policy.preparer import Preparer
 from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Rollouts, Sampling
+from mmrl.samplers.turns import Turns, TurnsByPrompt
 from mmrl.scaling.ranks import Ranks
 from mmrl.utils.arguments import KeepsArguments
 
@@ -42,6 +44,10 @@ class Sampler(KeepsArguments, ABC):
     def serving(self, policy: Policy, ranks: Ranks) -> AbstractContextManager[None]:
         """Prepare to sample from the current weights. Every rank enters this, and calls within it."""
         return policy.gathered()
+
+    def turns(self, policy: Policy, prompts: Sequence[Prompt], sampling: Sampling) -> Iterator[tuple[int, Turns]]:
+        """For episodes: how many of the next prompts make a batch, and the batch. Each is finished before the next."""
+        yield len(prompts), TurnsByPrompt(partial(self, policy), prompts, sampling)
 
     def close(self) -> None:
         """Release any engine or connection. The sampler may be used again afterwards."""

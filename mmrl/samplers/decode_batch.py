@@ -19,12 +19,26 @@ from mmrl.utils.devices import is_accelerator, upload
 from mmrl.utils.seeds import generator
 
 # On a GPU the host looks for finished completions once in this many tokens, and keeps a power of two of rows.
-_TOKENS_BETWEEN_SYNCS = 16
+TOKENS_BETWEEN_SYNCS = 16
 _FEWEST_ROWS = 8
 # What a step allocates for each row and token of the vocabulary, with room for the sorting of top-p.
 BYTES_PER_LOGIT = 48
 
 Choice = Callable[[Float[Tensor, "row vocabulary"], Float[Tensor, "row"]], Int[Tensor, "row"]]
+
+
+def uniforms(prompts: Sequence[Prompt], sampling: Sampling) -> Float[Tensor, "completion token"]:
+    """A random number for each token, from a stream of its completion's own."""
+    streams = [generator(sampling.seed, p.seed, index) for p in prompts for index in range(sampling.group_size)]
+    return torch.stack([torch.rand(sampling.max_new_tokens, generator=s, dtype=torch.float32) for s in streams])
+
+
+def rows_to_keep(wanted: Bool[Tensor, "row"], device: torch.device) -> Int[Tensor, "kept"]:
+    """The wanted rows, in order, and on a GPU enough others to make a power of two."""
+    count = int(wanted.sum())
+    if is_accelerator(device):
+        count = max(_FEWEST_ROWS, 1 << (count - 1).bit_length())
+    return (~wanted).int().argsort(stable=True)[:count].sort().values
 
 
 class DecodeBatch:
@@ -58,8 +72,7 @@ class DecodeBatch:
         compiled &= not record_routes
         # A single row would be compiled afresh, outside the start-up check.
         self.compiled, self.replayed = compiled and len(prompts) * sampling.group_size > 1, replayed
-        streams = [generator(sampling.seed, p.seed, index) for p in prompts for index in range(sampling.group_size)]
-        uniform = torch.stack([torch.rand(sampling.max_new_tokens, generator=s, dtype=torch.float32) for s in streams])
+        uniform = uniforms(prompts, sampling)
         self.uniform = upload(uniform, self.device)
         kinds = {"ids": torch.long, "mask": torch.bool, LOGP: torch.float32, ENTROPY: torch.float32}
         kinds |= {SIMILARITY: torch.float32} if similarity else {}
@@ -78,7 +91,7 @@ class DecodeBatch:
 
     def run(self) -> dict[str, Tensor]:
         """Ids, mask, log-probs and signals, each ``[completion, max_new_tokens]``."""
-        between = _TOKENS_BETWEEN_SYNCS if is_accelerator(self.device) else 1
+        between = TOKENS_BETWEEN_SYNCS if is_accelerator(self.device) else 1
         step = self._stepper()
         with any_size() if self.compiled else nullcontext():
             for length in range(1, self.sampling.max_new_tokens):
@@ -130,12 +143,9 @@ class DecodeBatch:
 
     def _drop_rows(self, feeding: Bool[Tensor, "row"]) -> bool:
         """Go on with fewer rows, if that is worth it. Each new number of them is a new graph."""
-        count = int(feeding.sum())
-        if is_accelerator(self.device):
-            count = max(_FEWEST_ROWS, 1 << (count - 1).bit_length())
-        if count >= len(feeding):
+        kept = rows_to_keep(feeding, self.device)
+        if len(kept) == len(feeding):
             return False
-        kept = (~feeding).int().argsort(stable=True)[:count].sort().values
         self.completions, kept = self.completions[kept], upload(kept, self.device)
         self.rows, self.tokens = self.rows[kept], self.tokens[kept]
         self.going, self.feeding = self.going[kept], self.feeding[kept]

@@ -1,7 +1,7 @@
 """Sampling on the policy itself, on any device."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -17,6 +17,8 @@ from mmrl.samplers.base import Sampler, SamplerRun
 from mmrl.samplers.decode_batch import BYTES_PER_LOGIT, DecodeBatch
 from mmrl.samplers.decode_check import fastest_way
 from mmrl.samplers.routes import check_replay
+from mmrl.samplers.turn_batch import TurnBatch
+from mmrl.samplers.turns import Turns
 from mmrl.scaling.lockstep import in_lockstep
 from mmrl.scaling.ranks import Ranks
 from mmrl.utils.devices import free_memory
@@ -89,7 +91,7 @@ class NativeSampler(Sampler):
     ) -> Rollouts:
         if not prompts:
             return Rollouts.empty(sampling, policy.device)
-        with patched_linears(policy.model, policy.device) if policy.options.speedups.decode_linear else nullcontext():
+        with _decoding(policy):
             way = fastest_way(policy, self._choose, self._replayable)
             size = self._prompts_per_batch(policy, prompts, sampling)
             parts = [
@@ -124,6 +126,18 @@ class NativeSampler(Sampler):
             signals={**whole, LOGP: logp.clone()},
         )
 
+    def turns(self, policy: Policy, prompts: Sequence[Prompt], sampling: Sampling) -> Iterator[tuple[int, Turns]]:
+        # The caches of the other paths take no row apart from the rest, and a subclass may have changed the sampling.
+        if not policy.path.shares_prefix or type(self).__call__ is not NativeSampler.__call__:
+            yield from super().turns(policy, prompts, sampling)
+            return
+        with _decoding(policy):
+            way = fastest_way(policy, self._choose, self._replayable)
+            size = self._prompts_per_batch(policy, prompts, sampling)
+            for start in range(0, len(prompts), size):
+                own = prompts[start : start + size]
+                yield len(own), TurnBatch(policy, own, sampling, self._choose, *way)
+
     def _prompts_per_batch(self, policy: Policy, prompts: Sequence[Prompt], sampling: Sampling) -> int:
         if policy.path_name == "plain":
             return 1
@@ -149,6 +163,10 @@ class NativeSampler(Sampler):
         return (block * _BLOCK + token)[:, 0].clamp(max=logp.shape[1] - 1)
 
 
+def _decoding(policy: Policy) -> AbstractContextManager[None]:
+    return patched_linears(policy.model, policy.device) if policy.options.speedups.decode_linear else nullcontext()
+
+
 def _bytes_per_prompt(policy: Policy, length: int, sampling: Sampling) -> int:
     """The memory that decoding takes for one prompt's group."""
     layers, head = policy.model.get_decoder().layers, policy.model.get_output_embeddings()
@@ -156,7 +174,7 @@ def _bytes_per_prompt(policy: Policy, length: int, sampling: Sampling) -> int:
     slot = 2 * sum(keys) * policy.compute_dtype.itemsize
     row = sampling.max_new_tokens * slot + head.out_features * BYTES_PER_LOGIT
     if policy.path.shares_prefix:
-        return length * slot + sampling.group_size * row
+        return length * slot + sampling.group_size * (row + sampling.observation_tokens * slot)
     # Each row has its own copy of the prompt's keys, and of each recurrent layer's float32 state.
     text = policy.model.config.get_text_config()
     state = math.prod(

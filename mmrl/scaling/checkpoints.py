@@ -97,8 +97,9 @@ def _slots(checkpoint: dict[str, Any]) -> dict[str, tuple[dict[Any, Any], Any]]:
     for optimizer in checkpoint.get("optimizer_states", []):
         for number, state in optimizer["state"].items():
             slots |= {f"optimizer/{number}/{name}": (state, name) for name in state}
-    for kind, weights in checkpoint["mmrl"].get("teachers", {}).items():
-        slots |= {f"teacher/{name}/{kind}": (weights, name) for name in weights}
+    for key, prefix in (("teachers", "teacher"), ("critic", "critic")):
+        for kind, weights in checkpoint["mmrl"].get(key, {}).items():
+            slots |= {f"{prefix}/{name}/{kind}": (weights, name) for name in weights}
     return slots
 
 
@@ -143,7 +144,7 @@ def read_checkpoint(
         path: The file or folder.
         weights: A model's state. Each weight comes sharded as it is here, and a rank reads only its part.
         trained: The optimiser's weights, whose state comes sharded likewise. If empty, that state is not read,
-            nor are the weights of a teacher that follows the policy.
+            nor is a critic, or a teacher that follows the policy.
         weights_only: As for ``torch.load``, except that only False turns it off.
         map_location: As for ``torch.load``. It does not apply to shards.
     """
@@ -151,6 +152,7 @@ def read_checkpoint(
     if trained is not None and not trained:
         checkpoint.pop("optimizer_states", None)
         checkpoint["mmrl"].pop("teachers", None)
+        checkpoint["mmrl"].pop("critic", None)
     reader = _open_shards(path, checkpoint.pop("shards")) if "shards" in checkpoint else None
     stored, wanted = reader.tensors if reader else {}, {}
     for name, (holder, key) in _slots(checkpoint).items():

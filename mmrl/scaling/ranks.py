@@ -74,10 +74,13 @@ class Ranks:
         """The completions of all ranks, in the order of the ranks. Other ranks' prompts come without their pixels."""
         if self.count == 1:
             return own
+        for row, index in enumerate(own.group.tolist()) if any(own.inserts) else ():
+            own.prompts[index].returned |= {insert.key: insert.context for insert in own.inserts[row]}
         parts = []
         for rank, part in enumerate(self.gather(Unpadded(own))):
             prompts = own.prompts if rank == self.rank else [replace(prompt, holder=rank) for prompt in part.prompts]
             parts.append(part.padded(prompts, own.group.device))
+        parts[self.rank] = replace(parts[self.rank], inserts=own.inserts, episodes=own.episodes)
         return replace(concatenate(parts), _tally=own._tally)
 
     def fill_in(self, values: Float[Tensor, "batch token"], mask: Bool[Tensor, "batch token"], own: list[int]) -> None:
@@ -103,6 +106,14 @@ class Ranks:
             for place, prompt in zip(places, reply, strict=True):
                 found[indices[place]] = prompt
         return found
+
+    def with_pixels(self, rollouts: Rollouts, wanted: Iterable[int]) -> Rollouts:
+        """Joined rollouts with the pixels of the wanted prompts, and of their episodes' observations."""
+        prompts, inserts = self.fetch(rollouts.prompts, wanted), list(rollouts.inserts)
+        for row, index in enumerate(rollouts.group.tolist()) if any(inserts) else ():
+            found = prompts[index].returned
+            inserts[row] = tuple(replace(each, context=found.get(each.key, each.context)) for each in inserts[row])
+        return replace(rollouts, prompts=prompts, inserts=inserts)
 
     @contextmanager
     def together(self) -> Iterator[None]:

@@ -35,7 +35,10 @@ class Unpadded:
             per_token = value.shape[:2] == rollouts.completion_mask.shape
             return _Tokens(value.flatten(0, 1)[places].cpu()) if per_token else value.cpu()
 
-        fields = vars(replace(rollouts, completion_ids=rollouts.completion_ids.int()))
+        inserts = [
+            tuple(replace(each, context=each.context.for_other_ranks()) for each in own) for own in rollouts.inserts
+        ]
+        fields = vars(replace(rollouts, completion_ids=rollouts.completion_ids.int(), inserts=inserts))
         self._fields = _map(strip, {name: value for name, value in fields.items() if name not in _NOT_SENT})
 
     def padded(self, prompts: list[Prompt], device: torch.device) -> Rollouts:

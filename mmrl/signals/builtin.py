@@ -9,6 +9,7 @@ from mmrl.policy.policy import PASS_SIGNALS, SIMILARITY
 from mmrl.records.rollouts import Rollouts
 from mmrl.signals.base import Models, Signal
 from mmrl.signals.counterfactual import ViewKL, ViewLogp
+from mmrl.signals.observation import ToolDependence
 from mmrl.signals.teacher import TeacherLogp
 from mmrl.signals.views import BlackenedPatches, HiddenVision, ShuffledFrames
 from mmrl.utils.errors import ConfigError, require, suggestion
@@ -42,6 +43,7 @@ BY_NAME: dict[str, Signal] = {
         *map(PassSignal, PASS_SIGNALS),
         ReferenceLogp(),
         TeacherLogp(),
+        ToolDependence(),
         *map(ViewLogp, _VIEWS),
         *map(ViewKL, _VIEWS),
     )

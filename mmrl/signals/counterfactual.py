@@ -1,5 +1,6 @@
 """Signals that score the sampled tokens again under a view."""
 
+import operator
 from collections.abc import Iterator
 
 import torch
@@ -55,6 +56,11 @@ def _altered(view: View, rollouts: Rollouts, policy: Policy) -> Iterator[tuple[l
     for batch in policy.micro_batches(rollouts):
         altered = view.apply(rollouts.select(batch))
         pairs = zip(rollouts.group[batch].tolist(), altered.group.tolist(), strict=True)
-        changed = [row for row, (old, new) in enumerate(pairs) if altered.prompts[new] is not rollouts.prompts[old]]
+        changed = [
+            row
+            for row, (old, new) in enumerate(pairs)
+            if altered.prompts[new] is not rollouts.prompts[old]
+            or any(map(operator.is_not, altered.inserts[row], rollouts.inserts[batch[row]]))
+        ]
         if changed:
             yield [batch[row] for row in changed], altered.select(changed)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from mmrl.records.insert import Insert
 from mmrl.records.prompt import Medium, Prompt
 from mmrl.records.rollouts import Rollouts
 from mmrl.utils.errors import require
@@ -32,17 +33,25 @@ class View(ABC):
         """The change for one step, which does not depend on what else is in the batch."""
         return self(prompt, generator(seed, self.name, prompt.seed, answer))
 
+    def insert_of(self, insert: Insert, seed: int, answer: str = "") -> Insert:
+        """Likewise for an observation. A view of media changes those that a tool returned, as it does a prompt's."""
+        if not (self.alters_media and insert.context.media):
+            return insert
+        context = self.prompt_of(insert.context, seed, answer)
+        return insert if context is insert.context else replace(insert, context=context)
+
     def apply(self, rollouts: Rollouts) -> Rollouts:
-        """The same completions, after changed prompts."""
+        """The same completions, after changed prompts and observations."""
         seed, lengths = rollouts.sampling.seed, rollouts.lengths.tolist()
-        prompts, group = [], rollouts.group.tolist()
+        prompts, group, inserts = [], rollouts.group.tolist(), list(rollouts.inserts)
         for index, rows in rollouts.groups().items():
             for sharing in [[row] for row in rows] if self.per_answer else [rows]:
                 ids = rollouts.completion_ids[sharing[0], : lengths[sharing[0]]].tolist() if self.per_answer else ""
                 prompts.append(self.prompt_of(rollouts.prompts[index], seed, str(ids)))
                 for row in sharing:
                     group[row] = len(prompts) - 1
-        return replace(rollouts, prompts=prompts, group=rollouts.group.new_tensor(group))
+                    inserts[row] = tuple(self.insert_of(insert, seed, str(ids)) for insert in inserts[row])
+        return replace(rollouts, prompts=prompts, group=rollouts.group.new_tensor(group), inserts=inserts)
 
 
 @dataclass

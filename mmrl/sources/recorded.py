@@ -1,6 +1,8 @@
 """The source of supervised training."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate
 
 import torch
 from jaxtyping import Int
@@ -36,7 +38,14 @@ class Recorded(Source):
             """Some templates leave it to the next turn to close this one."""
             return ids if int(ids[-1]) in ends else torch.cat([ids, ids.new_tensor([end])])
 
-        completions = [ended(prompts[number].responses[index]) for number, index in rows]
+        completions, inserts = [], []
+        for number, index in rows:
+            earlier = prompts[number].earlier_turns
+            turns = [ended(ids) for ids in (*(ids for ids, _ in earlier), prompts[number].responses[index])]
+            completions.append(torch.cat(turns))
+            inserts.append(
+                tuple(replace(each, at=at) for (_, each), at in zip(earlier, accumulate(map(len, turns)), strict=False))
+            )
         ids, lengths = pad_sequence(completions, batch_first=True), torch.tensor([len(each) for each in completions])
         return Rollouts(
             prompts=list(prompts),
@@ -45,6 +54,7 @@ class Recorded(Source):
             completion_mask=upload(torch.arange(ids.shape[1]) < lengths[:, None], policy.device),
             texts=[prompts[number].sample.responses[index].text for number, index in rows],
             sampling=Sampling(recorded=True),
+            inserts=inserts,
             advantage=upload(torch.tensor([self._advantage(prompts[n], i) for n, i in rows]), policy.device),
         )
 

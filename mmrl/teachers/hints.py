@@ -33,6 +33,8 @@ class Hint:
         self.template = template
         self.function = UserFunction(function, "hint", "the teacher's hint_function") if function else None
         self.wrong_sibling: int | None = None
+        self.turn: int | str = "episode"
+        self._written: dict[Any, Any] = {}  # shared with its copies, so that the function runs once for a completion
         try:
             self.variables = meta.find_undeclared_variables(_JINJA.parse(template or ""))
         except TemplateSyntaxError as error:
@@ -48,6 +50,12 @@ class Hint:
         other.wrong_sibling = number
         return other
 
+    def for_turn(self, number: int) -> Self:
+        """The same function, of whose dict it takes this turn's entry."""
+        other = copy(self)
+        other.turn = number
+        return other
+
     def applies_to(self, sample: Sample) -> bool:
         """Whether the record has all that the template reads."""
         return not self.template or self._render(sample, dict.fromkeys(_OF_COMPLETIONS, "text")) is not None
@@ -55,7 +63,11 @@ class Hint:
     def __call__(self, group: Sequence[Completion], correct: Sequence[bool], seed: int) -> list[str | None]:
         """The text for each completion of one prompt."""
         if self.function:
-            return [self._called(each) for each in group]
+            if self.turn == "episode":
+                if self._written.get("step") != group[0].step:
+                    self._written.clear()
+                self._written |= {"step": group[0].step, seed: [self._called(each) for each in group]}
+            return [(each.get(self.turn) or "").strip() or None for each in self._written[seed]]
         if not self.variables & _OF_COMPLETIONS:
             return [self._render(group[0].sample, {})] * len(group)
         # One order for the whole group, so that most completions get the same sibling, and share a pass over it.
@@ -84,15 +96,19 @@ class Hint:
             raise ConfigError(f"{sample.where}: the teacher's hint failed ({brief(error)}). Correct it.") from error
         return None
 
-    def _called(self, completion: Completion) -> str | None:
+    def _called(self, completion: Completion) -> dict[int | str, str | None]:
         assert self.function is not None
         function, where = self.function.load()[0], f"{completion.sample.where}: the hint {self.function.name}"
         try:
             text = function(completion)
         except Exception as error:
             raise MMRLError(f"{where} raised {brief(error)}. Fix the function.") from error
-        require(text is None or isinstance(text, str), f"{where} gave a {type(text).__name__}. Return text, or None.")
-        return (text or "").strip() or None
+        texts = text if isinstance(text, dict) else {"episode": text}
+        for each in texts.values():
+            require(
+                each is None or isinstance(each, str), f"{where} gave a {type(each).__name__}. Return text, or None."
+            )
+        return texts
 
 
 def _is_empty(value: Any) -> bool:
@@ -110,7 +126,7 @@ def with_hint(prompt: Prompt, hint: str, adapter: Adapter) -> Prompt:
     # In one part with the question, since some templates trim each part.
     question = content.pop()["text"] if content and content[-1]["type"] == "text" else ""
     messages[-1 - begun] = {**asked, "content": [*content, {"type": "text", "text": f"{question}\n\n{hint}"}]}
-    text = adapter.render(messages, add_generation_prompt=not begun, continue_final_message=begun)
+    text = adapter.render_prompt(replace(prompt.sample, messages=messages))
     old, new = adapter.tokenizer([prompt.text, text], add_special_tokens=False)["input_ids"]
     same = len(os.path.commonprefix([old, new]))  # noqa: RUF071 (ids, not paths)
     kept = len(prompt) - len(old[same:])

@@ -9,6 +9,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mmrl.policy.adapters import Adapter
+from mmrl.policy.conversation import prepare_context
+from mmrl.records.insert import Insert
 from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Rollouts
 from mmrl.rewards.runtime.completions import completions_of
@@ -17,16 +19,22 @@ from mmrl.teachers.passes import Kept
 from mmrl.teachers.prompts import view_of
 from mmrl.teachers.teacher import Teacher
 from mmrl.utils.devices import upload
+from mmrl.utils.errors import require
 from mmrl.utils.seeds import derive_seed
+
+Key = tuple[int | bytes, ...]
 
 _ASKS_FOR_PLACE = re.compile(r"\b(bbox|(provide|output|give|return)\b[^.?]{0,40}\b(bounding box|coordinates))", re.I)
 _BOX = re.compile(r"[\[(]\s*\d[\d.]*(?:\s*\)?\s*,\s*\(?\s*\d[\d.]*){3}\s*[\])]")
 
 
-def keys_of(rollouts: Rollouts) -> list[tuple[Prompt, tuple[int, ...]]]:
-    """Each row's prompt and ids. They find what a teacher kept of it, on whichever rank runs it."""
-    rows = zip(rollouts.group.tolist(), rollouts.completion_ids.tolist(), rollouts.lengths.tolist(), strict=True)
-    return [(rollouts.prompts[index], tuple(ids[:length])) for index, ids, length in rows]
+def keys_of(rollouts: Rollouts) -> list[tuple[Prompt, Key]]:
+    """Each row's prompt, ids and observations. They find what a teacher kept of it, on whichever rank runs it."""
+    columns = (each.tolist() for each in (rollouts.group, rollouts.completion_ids, rollouts.lengths))
+    return [
+        (rollouts.prompts[index], (*ids[:length], *(insert.key for insert in inserts)))
+        for index, ids, length, inserts in zip(*columns, rollouts.inserts, strict=True)
+    ]
 
 
 class Lesson:
@@ -42,7 +50,7 @@ class Lesson:
         self.too_long = 0
         self.warnings: dict[str, str] = {}
         self._own, self._name, self._keys = own, teacher.name, keys_of(own)
-        room = context - max((len(ids) for _, ids in self._keys), default=0) if context else torch.inf
+        room = context - max(own.read_lengths(), default=0) if context else torch.inf
         limit = min(member.max_prompt_tokens or torch.inf, room)
         prompts: list[Prompt] = []
         self._copies: list[list[int]] = []
@@ -62,6 +70,12 @@ class Lesson:
         chosen = own.select([rows[0] for rows in self._copies])
         group_tensor = upload(torch.tensor(group, dtype=torch.long), own.group.device)
         self.rollouts = replace(chosen, prompts=prompts, group=group_tensor)
+        self._lengths = chosen.lengths.tolist()
+        if view_of(member):  # its own processor sizes what came back
+            self.rollouts.inserts = [
+                tuple(_for(adapter, each, own.prompts[index]) for each in inserts)
+                for index, inserts in zip(chosen.group.tolist(), chosen.inserts, strict=True)
+            ]
 
     def _prompts(self, teacher: Teacher, member: Teacher, adapter: Adapter) -> Iterator[tuple[Prompt, list[list[int]]]]:
         """Each of the teacher's prompts, and for each distinct completion that follows it, the rows that hold that."""
@@ -72,6 +86,11 @@ class Lesson:
             prompt = source.for_teachers.get(view) if view else source
             if prompt is None or teacher.member_for(source.sample) is not member:
                 continue
+            require(
+                not ((view or member.hint) and any(not each.at for row in rows for each in own.inserts[row])),
+                "The environment's reset adds to the prompt, which a teacher with a prompt of its own would not see. "
+                "Put that content in the records.",
+            )
             if member.crop and (
                 _ASKS_FOR_PLACE.search(source.sample.question) or _BOX.search(source.sample.answer or "")
             ):
@@ -83,8 +102,8 @@ class Lesson:
             if member.hint:
                 seed = derive_seed(own.sampling.seed, source.seed)
                 hints = member.hint([completions[row] for row in rows], [correct[row] for row in rows], seed)
-            by_hint: dict[str, dict[tuple[int, ...], list[int]]] = {}
-            first: dict[tuple[int, ...], str] = {}
+            by_hint: dict[str, dict[Key, list[int]]] = {}
+            first: dict[Key, str] = {}
             for row, hint in zip(rows, hints, strict=True):
                 ids = self._keys[row][1]
                 if (
@@ -99,7 +118,7 @@ class Lesson:
     def keep(self, seat: int, rows: Sequence[int], logp: Float[Tensor, "token"], kept: Kept) -> None:
         """Hand what the teacher found for these rows of ``rollouts`` to the completions that they stand for."""
         own, copies = self._own, [self._copies[row] for row in rows]
-        lengths = [len(self._keys[each[0]][1]) for each in copies]
+        lengths = [self._lengths[row] for row in rows]
         places = [row for each in copies for row in each]
         values = torch.cat([piece for piece, each in zip(logp.split(lengths), copies, strict=True) for _ in each])
         mask = own.completion_mask[places]
@@ -108,3 +127,12 @@ class Lesson:
         for piece, each in zip(kept.split(lengths), copies, strict=True) if kept.shape[1] else ():
             prompt, ids = self._keys[each[0]]
             prompt.taught[seat, ids] = piece
+
+
+def _for(adapter: Adapter, insert: Insert, prompt: Prompt) -> Insert:
+    context = insert.context
+    return (
+        replace(insert, context=prepare_context(adapter, context.sample, context.text, prompt))
+        if context.media
+        else insert
+    )

@@ -50,8 +50,8 @@ class TeachingPreparer(Preparer):
     teachers: Sequence[Teacher] = ()
     adapters: dict[str, Adapter] = field(default_factory=dict)
 
-    def __call__(self, sample: Sample, images: Sequence[Image], clips: Sequence[Clip] = ()) -> Prompt:
-        prompt = super().__call__(sample, images, clips)
+    def _prompt(self, sample: Sample, images: Sequence[Image], clips: Sequence[Clip]) -> Prompt:
+        prompt = super()._prompt(sample, images, clips)
         members = [teacher.member_for(sample) for teacher in self.teachers]
         for view, member in {view_of(each): each for each in members}.items():
             if view and not (member.crop and crop_of(sample) is None):

@@ -81,6 +81,8 @@ class Collector:
         """Within this the sampler has the policy's weights. Dynamic sampling makes several attempts in a step."""
         loop = self.loop
         sampling = replace(loop.sampling, seed=derive_seed(loop.seed, loop.global_step, attempt))
+        if loop.environments:
+            loop.environments.recycle()
         with ExitStack() as serving:
             with loop.tally.timing("sample", loop.device):
                 if not loop.source.recorded:
@@ -90,7 +92,7 @@ class Collector:
         self._watch.check()
 
     def _sample(self, prompts: Sequence[Prompt], sampling: Sampling) -> Rollouts:
-        rollouts = self.loop.sampler(self.loop.policy, prompts, sampling, self.signals)
+        rollouts = self.loop.generate(prompts, sampling, self.signals)
         rollouts._tally = self.loop.tally  # so that a source may log
         return rollouts
 
@@ -99,6 +101,11 @@ class Collector:
         with loop.tally.timing("sample", loop.device):
             own = loop.source(prompts, draw)
             require(isinstance(own, Rollouts), f"{type(loop.source).__name__} must return what draw.generate gives.")
+            require(
+                type(loop.source).__module__.startswith("mmrl.")
+                or not (own.completion_mask.int().diff(dim=1) > 0).any(),
+                f"{type(loop.source).__name__} left a gap in completion_mask. Put what was not sampled in `inserts`.",
+            )
             loop.ranks.finish_passes()
         own._tally = loop.tally
         return own
@@ -117,7 +124,7 @@ class Collector:
             return
 
         def sample_again(prompts: Sequence[Prompt], group_size: int) -> Rollouts:
-            return score(loop, loop.sampler(loop.policy, prompts, replace(sampling, group_size=group_size)))
+            return score(loop, loop.generate(prompts, replace(sampling, group_size=group_size)))
 
         with loop.tally.timing("reward", loop.device):
             self._watch.see(score(loop, own))

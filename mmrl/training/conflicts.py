@@ -78,6 +78,12 @@ def _conditions(loop: TrainingLoop) -> list[tuple[Trait, bool, str]]:
             "must know which completions are correct, and no reward judges that. Add one to --model.rewards, such as "
             "ExactAnswer, or name one in --model.pass_reward.",
         ),
+        ("reads_episodes", bool(loop.environments), "acts on episodes of several turns. Set --model.tools."),
+        (
+            "reads_attention",
+            not loop.environments,
+            "reads attention, which mmrl cannot do with tools. Use another rule.",
+        ),
         (
             "learns_from_ties",
             not loop.dynamic_sampling,

@@ -8,10 +8,11 @@ from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Rollouts
 from mmrl.rewards.auto import voted_answer
 from mmrl.rewards.base import Completion
-from mmrl.rewards.runtime.completions import prefill_of, restore_tags
+from mmrl.rewards.runtime.completions import prefill_of, reply_of, restore_tags
 from mmrl.rewards.scoring import RewardSet
 from mmrl.training.collect import Batch, prompts_of
 from mmrl.training.loop import Loop
+from mmrl.training.metrics import tally_episodes
 from mmrl.training.scores import Outcome, Scores, score_table
 from mmrl.training.sets import EvalSet, SetBatch
 from mmrl.utils.seeds import derive_seed
@@ -48,6 +49,8 @@ class Evaluator:
         for name, count in rewards.take_counts().items():
             for prefix in {stage, f"{stage}/{of.name}".rstrip("/")}:
                 self.tally.total(f"{prefix}/reward/{name}", count)
+        if rollouts and not of.media and loop.ranks.rank == 0:  # it has those of all ranks
+            tally_episodes(self.tally, stage, rollouts)
         outcomes = _outcomes(rollouts, of, rewards) if rollouts else []
         self._outcomes += outcomes
         return {"rollouts": None if of.media else rollouts, "scored": rollouts, "outcomes": outcomes}
@@ -66,6 +69,11 @@ class Evaluator:
                 "answer": samples[index].answer,
                 "completions": [rollouts.texts[row] for row in rows],
                 "truncated": [truncated[row] for row in rows],
+                **(
+                    {"episodes": [each.plain() for each in own]}
+                    if (own := [e for row in rows if (e := rollouts.episodes[row])])
+                    else {}
+                ),
             }
             for index, rows in rollouts.groups().items()
         ]
@@ -74,8 +82,10 @@ class Evaluator:
         loop = self.loop
         # The same seed each time, so that two evaluations differ by the weights alone.
         sampling = replace(loop.val_sampling, seed=derive_seed(loop.seed, "eval"))
+        if loop.environments:
+            loop.environments.recycle()
         with loop.sampler.serving(loop.policy, loop.ranks), loop.ranks.together():
-            rollouts = loop.sampler(loop.policy, prompts, sampling)
+            rollouts = loop.generate(prompts, sampling)
             loop.ranks.finish_passes()
             if rewards and prompts:
                 loop.mark_progress(rollouts)
@@ -112,7 +122,7 @@ def _outcomes(rollouts: Rollouts, of: EvalSet, rewards: RewardSet) -> list[Outco
         sample = prompt.sample
         correct = [passed[row] if judged[row] else None for row in rows]
         votes = (
-            [_vote(prompt, rollouts.texts[row], bool(values["truncated"][row])) for row in rows]
+            [_vote(prompt, reply_of(rollouts, row), bool(values["truncated"][row])) for row in rows]
             if len(rows) > 1
             else []
         )

@@ -1,7 +1,6 @@
 """The gradient of one update, the same however its completions are spread over ranks and micro-batches."""
 
 from contextlib import AbstractContextManager
-from dataclasses import replace
 
 import torch
 from jaxtyping import Float
@@ -11,14 +10,13 @@ from mmrl.objectives.loss import Loss
 from mmrl.policy.policy import ENTROPY, PASS_SIGNALS
 from mmrl.policy.routing import replaying
 from mmrl.records.rollouts import Rollouts
-from mmrl.records.sample import Sample
 from mmrl.scaling.gradients import accumulating
 from mmrl.signals import Models
 from mmrl.signals.builtin import resolve_live
 from mmrl.signals.teacher import Comparison
 from mmrl.training.experts import ExpertUpdate
 from mmrl.training.loop import TrainingLoop
-from mmrl.training.shares import own_share
+from mmrl.training.shares import filler_of, own_share
 from mmrl.utils.masked import pool_any
 from mmrl.utils.tally import Tally
 
@@ -53,7 +51,7 @@ class Gradient:
         experts.count_ahead(share, batches)
         totals: dict[str, Float[Tensor, ""]] = {}
         for number, rows in enumerate(batches):
-            micro = share.select(rows) if rows else self._filler(update, filler_rows)
+            micro = share.select(rows) if rows else filler_of(update, loop.policy, filler_rows)
             with accumulating(loop.trainer.strategy, loop.policy, last=number == len(batches) - 1):
                 logp = self._score(micro, experts.counting(filler=not rows))
                 losses = self.loss(logp, micro, weights[rows] if rows else torch.zeros_like(logp))
@@ -88,11 +86,3 @@ class Gradient:
         for name in unlogged:
             micro.log(name, scores.signals[name][mask])
         return scores.logp
-
-    def _filler(self, update: Rollouts, rows: int) -> Rollouts:
-        """One token after a short prompt, for a rank that must run in lockstep with the others."""
-        sample = Sample([{"role": "user", "content": [{"type": "text", "text": "."}]}])
-        filler = update.select([int(update.lengths.argmax())] * rows)
-        filler.completion_mask[:, 1:] = filler.loss_mask[:, 1:] = False
-        prompts = [self.loop.policy.adapter.prepare(sample, [])]
-        return replace(filler, prompts=prompts, group=torch.zeros_like(filler.group), _tally=Tally())

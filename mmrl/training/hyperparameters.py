@@ -20,7 +20,7 @@ from mmrl.utils.errors import ConfigError, MMRLError, brief
 _PARTS = (KeepsArguments, Optimizer, Signal, View)
 # Arguments of mmrl's own classes through which they run other code, or reach another machine.
 _REACHING = re.compile(r"(.*_)?(function|judge|url|engine_kwargs|model_name)")
-_REWARDS = re.compile(r"(.*_)?rewards")
+_REWARDS = re.compile(r"(.*_)?rewards|tools|environment_factory")
 _FILE_FUNCTION = re.compile(r".*\.py:.*", re.DOTALL)
 
 

@@ -1,5 +1,6 @@
 """What the stages of a step use of the LightningModule. Its classes describe the options."""
 
+from collections.abc import Collection, Sequence
 from typing import Protocol
 
 import torch
@@ -8,11 +9,13 @@ from torch import Tensor
 from mmrl.advantages import GroupAdvantage
 from mmrl.bonuses import Bonus
 from mmrl.credit import TokenCredit
+from mmrl.environments.factory import Environments
 from mmrl.objectives.loss import Loss
 from mmrl.policy.policy import Policy, PolicyOptions
 from mmrl.policy.preparer import Preparer
 from mmrl.records.part import Run
-from mmrl.records.rollouts import Rollouts
+from mmrl.records.prompt import Prompt
+from mmrl.records.rollouts import Rollouts, Sampling
 from mmrl.rewards.scoring import RewardSet
 from mmrl.samplers.base import Sampler, SamplerRun
 from mmrl.sources import Source
@@ -28,6 +31,7 @@ class Loop(SamplerRun, Protocol):
     policy_options: PolicyOptions
     sampler: Sampler
     rewards: RewardSet
+    environments: Environments | None
     seed: int
     total_updates: float
 
@@ -36,6 +40,8 @@ class Loop(SamplerRun, Protocol):
 
     @property
     def device(self) -> torch.device: ...
+
+    def generate(self, prompts: Sequence[Prompt], sampling: Sampling, signals: Collection[str] = ()) -> Rollouts: ...
 
     def mark_progress(self, rollouts: Rollouts) -> None: ...
 

@@ -1,6 +1,11 @@
 """What is logged about completions."""
 
+from typing import get_args
+
+import torch
+
 from mmrl.advantages import tied
+from mmrl.records.episode import End
 from mmrl.records.rollouts import Rollouts
 from mmrl.rewards.scoring import RewardSet
 from mmrl.utils.tally import Tally
@@ -22,6 +27,25 @@ def tally_lengths(tally: Tally, stage: str, rollouts: Rollouts) -> None:
     tally.mean(f"{stage}/truncated", rollouts.truncated)
     if "entropy" in rollouts.signals:
         tally.mean(f"{stage}/entropy", rollouts.signals["entropy"][rollouts.completion_mask])
+    tally_episodes(tally, stage, rollouts)
+
+
+def tally_episodes(tally: Tally, stage: str, rollouts: Rollouts) -> None:
+    """Add the use of tools, so that it cannot die out unseen."""
+    if not (episodes := [each for each in rollouts.episodes if each]):
+        return
+    figures = {
+        "turns": [len(each.turns) for each in episodes],
+        "tool_calls": [len(each.calls) for each in episodes],
+        "tool_errors": [call.error is not None for each in episodes for call in each.calls],
+        "step_reward": [sum(each.step_rewards) for each in episodes],
+        **{f"episode_end/{end}": [each.end == end for each in episodes] for end in get_args(End)},
+    }
+    for episode, accuracy in zip(rollouts.episodes, rollouts.accuracy.tolist(), strict=True):
+        used = episode and (episode.calls or len(episode.turns) > 1)
+        figures.setdefault(f"accuracy_{'with' if used else 'without'}_tools", []).append(accuracy)
+    for name, values in figures.items():
+        tally.mean(f"{stage}/{name}", torch.tensor(values, dtype=torch.float32))
 
 
 def tally_ties(tally: Tally, rollouts: Rollouts) -> None:

@@ -9,8 +9,10 @@ from torch import Tensor
 from mmrl.policy.paths.packing import padded_batches
 from mmrl.policy.policy import Policy
 from mmrl.records.rollouts import Rollouts
+from mmrl.records.sample import Sample
 from mmrl.scaling.balance import Work, balance
 from mmrl.scaling.ranks import Ranks
+from mmrl.utils.tally import Tally
 
 
 def own_share(
@@ -26,7 +28,7 @@ def own_share(
         return rollouts, [
             [rows[place] for place in batch] for batch in policy.micro_batches(rollouts.select(rows), whole_groups)
         ]
-    group, lengths = rollouts.group.tolist(), rollouts.lengths.tolist()
+    group, lengths = rollouts.group.tolist(), rollouts.read_lengths()
     work: dict[int, Work] = {}
     for row in rows:
         prompt = rollouts.prompts[group[row]]
@@ -45,8 +47,7 @@ def own_share(
         widths = {row: width for each in work.values() for row, width in each.completions.items()}
         plan = [padded_batches({row: widths[row] for rows in own for row in rows}, budget) for own in plan]
     batches = plan[ranks.rank] + [[] for _ in range(max(map(len, plan)) - len(plan[ranks.rank]))]
-    prompts = ranks.fetch(rollouts.prompts, {group[row] for batch in batches for row in batch})
-    return replace(rollouts, prompts=prompts), batches
+    return ranks.with_pixels(rollouts, {group[row] for batch in batches for row in batch}), batches
 
 
 def measure_share(
@@ -58,3 +59,12 @@ def measure_share(
         for rows in filter(None, batches):
             logp[rows] = model.measure(share.select(rows)).logp
     return [row for rows in batches for row in rows]
+
+
+def filler_of(update: Rollouts, policy: Policy, rows: int) -> Rollouts:
+    """One token after a short prompt, for a rank that must run in lockstep with the others."""
+    sample = Sample([{"role": "user", "content": [{"type": "text", "text": "."}]}])
+    filler = update.select([int(update.lengths.argmax())] * rows)
+    filler.completion_mask[:, 1:] = filler.loss_mask[:, 1:] = False
+    prompts = [policy.adapter.prepare(sample, [])]
+    return replace(filler, prompts=prompts, group=torch.zeros_like(filler.group), inserts=[], _tally=Tally())

@@ -38,6 +38,7 @@ def check_teachers(loop: TrainingLoop, signals: Iterable[Signal]) -> None:
             "--model.rewards, such as ExactAnswer.",
         )
         for member in teacher.members:
+            require(not (member.url and loop.environments), "A teacher behind a server cannot score episodes. Load it.")
             _check_view(loop, member)
     with loop.ranks.together():
         loop.teachers.set_up(signals, loop.sampling)

@@ -24,7 +24,8 @@ class RewardWatch:
         """Take note of this rank's scored completions."""
         if self._settled or not len(own):
             return
-        self._scored |= bool(own.token_rewards) or not own.reward.isnan().all()
+        has_fault = any(each and each.end == "fault" for each in own.episodes)  # which has a warning of its own
+        self._scored |= has_fault or bool(own.token_rewards) or not own.reward.isnan().all()
         self._own_prompts += len(own.prompts)
         self._with_reference += sum(prompt.sample.answer is not None for prompt in own.prompts)
         self._example = self._example or own.prompts[0].sample.where

@@ -70,9 +70,14 @@ class Adapter:
         return getattr(self.config.get_text_config(), "max_position_embeddings", None)
 
     def prepare(
-        self, sample: Sample, images: Sequence[Image], clips: Sequence[Clip] = (), qwen_vl_utils: bool = False
+        self,
+        sample: Sample,
+        images: Sequence[Image],
+        clips: Sequence[Clip] = (),
+        qwen_vl_utils: bool = False,
+        text: str | None = None,
     ) -> Prompt:
-        """Apply the chat template, resize the media, by the processor or by qwen-vl-utils, and tokenise."""
+        """Apply the chat template, unless given its text. Resize the media, by the processor or by qwen-vl-utils."""
         resizer = QwenResizer(self.processor, self.processor_kwargs) if qwen_vl_utils else None
         media = self._in_order(sample, images, clips)
         if not self.writes_times and any(clip.time_note for clip in clips):
@@ -82,7 +87,7 @@ class Adapter:
         except RecordError as error:
             raise RecordError(f"{sample.where}: {error}") from None
         try:
-            prompt = self._process(sample, images, clips, resizer)
+            prompt = self._process(sample, images, clips, resizer, text)
         except Exception as error:
             task = "Preparing a prompt with the model's processor and --model.processor_kwargs"
             if not isinstance(error, _INPUT_ERRORS):
@@ -98,7 +103,12 @@ class Adapter:
         return prompt
 
     def _process(
-        self, sample: Sample, images: Sequence[Image], clips: Sequence[Clip], resizer: QwenResizer | None
+        self,
+        sample: Sample,
+        images: Sequence[Image],
+        clips: Sequence[Clip],
+        resizer: QwenResizer | None,
+        text: str | None = None,
     ) -> Prompt:
         if resizer:
             images = [resizer.image(image, sample.image_options.get(index, {})) for index, image in enumerate(images)]
@@ -107,12 +117,17 @@ class Adapter:
             images = list(images)
             for index, options in sample.image_options.items():
                 images[index] = limited_image(images[index], options, self.cell)
-        begun = sample.messages[-1]["role"] == "assistant"
-        text = self.render(sample.messages, add_generation_prompt=not begun, continue_final_message=begun)
+        text = text or self.render_prompt(sample)
         return self._expand(sample, text, self._in_order(sample, images, clips), do_resize=resizer is None)
 
-    def render(self, messages: Sequence[Message], **options: Any) -> str:
+    def render_prompt(self, sample: Sample) -> str:
+        """Its chat, with the model's turn opened."""
+        begun = sample.messages[-1]["role"] == "assistant"
+        return self.render(sample.messages, sample.tools, add_generation_prompt=not begun, continue_final_message=begun)
+
+    def render(self, messages: Sequence[Message], tools: Sequence[dict[str, Any]] = (), **options: Any) -> str:
         """The chat as the model's template writes it."""
+        options |= {"tools": list(tools)} if tools else {}
         return self.processor.apply_chat_template(
             self._as_template_takes(messages), tokenize=False, **{**self.chat_template_kwargs, **options}
         )

@@ -101,18 +101,24 @@ def _rows(places: Int[Tensor, "key"], states: Float[Tensor, "token width"]) -> F
 class _BySegment:
     def __init__(self, forest: Forest) -> None:
         self.forest = forest
-        self.masks: dict[tuple[int, int], Float[Tensor, "query key"]] = {}  # shared by the layers
+        self.causal = CausalAttention()
 
     def __call__(self, query: Queries, key: Keys, value: Keys, scale: float) -> Queries:
         queries, keys, values = (states.split(self.forest.lengths) for states in (query, key, value))
         outputs = []
         for lineage in self.forest.lineages:
             key, value = (_joined([states[number] for number in lineage]) for states in (keys, values))
-            outputs.append(self._causal(queries[lineage[-1]], key, value, scale))
+            outputs.append(self.causal(queries[lineage[-1]], key, value, scale))
         return _joined(outputs)
 
-    def _causal(self, query: Queries, key: Keys, value: Keys, scale: float) -> Queries:
-        """The queries are the last of the keys."""
+
+class CausalAttention:
+    """SDPA in which the queries are the last of the keys. The layers share its masks."""
+
+    def __init__(self) -> None:
+        self.masks: dict[tuple[int, int], Float[Tensor, "query key"]] = {}
+
+    def __call__(self, query: Queries, key: Keys, value: Keys, scale: float) -> Queries:
         shape = len(query), len(key)
         if len(key) > len(query) and shape not in self.masks:
             self.masks[shape] = query.new_full(shape, -torch.inf).triu(len(key) - len(query) + 1)

@@ -1,14 +1,17 @@
 """What the packed, the padded and the plain path have in common."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from functools import cached_property
 from typing import Protocol
 
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
+from mmrl.records.insert import Insert, Tail
 from mmrl.records.prompt import Prompt
+from mmrl.records.rollouts import Rollouts
 
 # transformers 5.27 renamed it.
 CACHE_ARGUMENT = "cache" if "cache" in {each.name for each in fields(BaseModelOutputWithPast)} else "past_key_values"
@@ -20,6 +23,28 @@ class Group:
 
     prompt: Prompt
     completions: list[Int[Tensor, "token"]]
+    inserts: list[tuple[Insert, ...]] = field(default_factory=list)
+
+    @cached_property
+    def tails(self) -> list[Tail]:
+        """Each completion with its observations spliced in."""
+        pairs = zip(self.completions, self.inserts or [()] * len(self.completions), strict=True)
+        return [Tail.of(self.prompt, completion, inserts) for completion, inserts in pairs]
+
+    def apart(self) -> list["Group"]:
+        """A group for each completion."""
+        return [Group(self.prompt, [ids], self.inserts[n : n + 1]) for n, ids in enumerate(self.completions)]
+
+
+def groups_of(rollouts: Rollouts, members: Mapping[int, Sequence[int]]) -> list[Group]:
+    """``members`` has some rows of each prompt, by the prompt's index."""
+    ids, lengths = rollouts.completion_ids.cpu(), rollouts.lengths.tolist()
+    return [
+        Group(
+            rollouts.prompts[index], [ids[row, : lengths[row]] for row in rows], [rollouts.inserts[row] for row in rows]
+        )
+        for index, rows in members.items()
+    ]
 
 
 class Decoder(Protocol):

@@ -35,6 +35,8 @@ def _call(layer: nn.Module, *args: object, **kwargs: object) -> Tensor:
 class PackedDecoder:
     """A ``Decoder`` whose ``feed`` has no host sync, and updates its state in place."""
 
+    _cache_class = KVCache
+
     def __init__(
         self,
         path: RowRunner,
@@ -51,7 +53,7 @@ class PackedDecoder:
         self.run_layer: Callable[..., Tensor] = compiled_forward() if compiled else _call
         self.axes = len(prompts[0].positions)
         self.first_position = upload(torch.tensor([prompt.next_position for prompt in prompts]), device)
-        self.cache = KVCache(lengths, group_size, max_new_tokens, device, path.varlen)
+        self.cache = self._cache_class(lengths, group_size, max_new_tokens, device, path.varlen)
         self.meter = SimilarityMeter(len(prompts)) if similarity else None
         batches = fill_batches(lengths, token_budget(path.budget, prompts, device))
         last = torch.cat([self._prefill(prompts, batch) for batch in batches])
@@ -61,20 +63,22 @@ class PackedDecoder:
         device = self.cache.device
         row = pack([Group(prompts[index], []) for index in batch], False, device)
         if self.meter:
-            self.meter.start(
-                torch.where(row.vision_of >= 0, row.vision_of + batch.start, -1), row.completion_of, device
-            )
+            vision_of = row.owners.vision_of
+            self.meter.start(torch.where(vision_of >= 0, vision_of + batch.start, -1), row.owners.completion_of, device)
         hidden = self.path.run_row(row, self.meter, self.cache.storing(batch))
         return hidden[upload(torch.tensor(row.forest.starts[1:]) - 1, device)]
 
     def keep(self, completions: Int[Tensor, "row"]) -> None:
         self.cache.keep(completions)
 
+    def _positions(self) -> Int[Tensor, "row"]:
+        return self.first_position[self.cache.prompts] + self.cache.fed
+
     def feed(
         self, tokens: Int[Tensor, "row"], live: Bool[Tensor, "row"]
     ) -> tuple[Float[Tensor, "row vocabulary"], Float[Tensor, "row"] | None]:
         language_model, prompts = self.path.language_model, self.cache.prompts
-        positions = (self.first_position[prompts] + self.cache.fed)[:, None].expand(self.axes, -1, -1)
+        positions = self._positions()[:, None].expand(self.axes, -1, -1)
         states = [self.embed(tokens[:, None])]
         rotary = language_model.rotary_emb(states[0], positions.squeeze(0))
         for layer, layout in zip(language_model.layers, self.cache.advance(live), strict=True):

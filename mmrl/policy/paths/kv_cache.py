@@ -59,9 +59,12 @@ class KVCache:
         heads, dim = like.shape[1:]
         prompts = (heads, len(self.lengths) * max(self.lengths), dim)
         completions = (heads, len(self.lengths) * self.group_size * self.max_new_tokens, dim)
-        # Slots that are read before they are written get no weight, but must not hold NaN.
-        blank = like.new_zeros if is_accelerator(self.device) and not self.varlen else like.new_empty
-        self.layers.append((like.new_zeros(prompts), like.new_zeros(prompts), blank(completions), blank(completions)))
+        keys, values = self._blank(like, completions), self._blank(like, completions)
+        self.layers.append((like.new_zeros(prompts), like.new_zeros(prompts), keys, values))
+
+    def _blank(self, like: Keys, shape: tuple[int, ...]) -> Tensor:
+        """Slots that are read before they are written get no weight, but must not hold NaN."""
+        return like.new_zeros(shape) if is_accelerator(self.device) and not self.varlen else like.new_empty(shape)
 
     def keep(self, completions: Int[Tensor, "row"]) -> None:
         """From now on, decode only these completions, given on the CPU. The cache is not moved."""
@@ -77,21 +80,26 @@ class KVCache:
 
     def advance(self, live: Bool[Tensor, "row"]) -> list[LayerCache]:
         """Make room for one more token in each row, and give each layer its layout. Rows not live get garbage."""
-        slots = self.completions * self.max_new_tokens + self.fed
         self.fed += 1
+        return self._layouts(self.fed - 1, self.fed, live)
+
+    def _layouts(
+        self, at: Int[Tensor, "#row"], fed: Int[Tensor, "#row"], live: Bool[Tensor, "row"]
+    ) -> list[LayerCache]:
+        slots = self.completions * self.max_new_tokens + at
         reading: tuple[Split, Split] | _Grid
         if self.varlen:
             wanted = torch.zeros_like(self.prompt_lengths).index_add(0, self.prompts, live.long()) > 0
-            reading = self.shared.split(self.prompt_lengths * wanted), self.own.split(self.fed * live)
+            reading = self.shared.split(self.prompt_lengths * wanted), self.own.split(fed * live)
         else:
-            reading = _Grid(self.completions, self.prompt_lengths, self.fed, self.group_size)
+            reading = _Grid(self.completions, self.prompt_lengths, fed, self.group_size)
         return [LayerCache(*layer, slots, reading) for layer in self.layers]
 
 
 class _Grid(NamedTuple):
     completions: Int[Tensor, "row"]
     prompt_lengths: Int[Tensor, "prompt"]
-    fed: Int[Tensor, "1"]
+    fed: Int[Tensor, "#row"]
     group_size: int
 
 
@@ -131,7 +139,7 @@ def _by_products(
     """From queries ``[row, kv_head, repeat, dim]`` to outputs of that shape."""
     rows, heads, repeats, dim = query.shape
     prompts, total = len(prompt_lengths), len(prompt_lengths) * group_size
-    used = int(fed) if query.is_cpu else None
+    used = int(fed.max()) if query.is_cpu else None
 
     def by_prompt(states: Float[Tensor, "kv_head row repeat width"]) -> Float[Tensor, "kv_head prompt query width"]:
         if rows < total:
@@ -150,8 +158,8 @@ def _by_products(
     shared, own = by_prompt(query) @ prompt_keys.mT, query @ keys.mT
     if prompts > 1:
         shared.masked_fill_(unwritten(shared, prompt_lengths[:, None, None]), -torch.inf)
-    if used is None:
-        own.masked_fill_(unwritten(own, fed), -torch.inf)
+    if used is None or len(fed) > 1:
+        own.masked_fill_(unwritten(own, fed[:, None, None]), -torch.inf)
     weights = torch.cat([by_row(shared.view(heads, total, repeats, -1)), own], dim=3).softmax(dim=3).to(values.dtype)
     shared, own = weights.split([shared.shape[3], own.shape[3]], dim=3)
     output = by_row((by_prompt(shared) @ prompt_values).view(heads, total, repeats, dim)) + own @ values

@@ -5,10 +5,10 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from mmrl.policy.paths.attention import PackedLayout, Watcher
+from mmrl.policy.paths.attention import Layout, PackedLayout, Watcher
 from mmrl.policy.paths.base import Group
 from mmrl.policy.paths.decoding import PackedDecoder
 from mmrl.policy.paths.language_model import LanguageModelPath
@@ -43,9 +43,7 @@ class SharedPrefixPath(LanguageModelPath):
 
     def states(self, groups: Sequence[Group], similarity: bool) -> tuple[Tensor, Tensor | None]:
         row = pack(groups, feed_last_token=similarity, device=self.model.device)
-        meter = SimilarityMeter(len(groups)) if similarity else None
-        if meter:
-            meter.start(row.vision_of, row.completion_of, self.model.device)
+        meter = row.owners.meter(self.model.device) if similarity else None
         hidden = self.run_row(row, meter)
         return hidden[row.predictors], meter.result() if meter else None
 
@@ -58,16 +56,31 @@ class SharedPrefixPath(LanguageModelPath):
         self, row: PackedRow, meter: SimilarityMeter | None, watcher: Watcher | None = None
     ) -> Float[Tensor, "token dim"]:
         """The last hidden states of a packed row."""
-        embeddings, extra = self.embed(row.ids[None], row.vision_of[None] >= 0, row.prompts)
-        saving = recomputing() if self.recompute and torch.is_grad_enabled() else nullcontext()
-        with routed(row.groups, row.forest.starts), saving:
+        layout = PackedLayout(row.forest, row.ids.device, self.varlen, watcher)
+        with routed(row.groups, row.forest.starts):
+            return self.run_layout(
+                row.ids, row.owners.vision_of >= 0, row.positions, row.owners.contexts, layout, meter
+            )
+
+    def run_layout(
+        self,
+        ids: Int[Tensor, "token"],
+        vision: Bool[Tensor, "token"],
+        positions: Int[Tensor, "axis token"],
+        contexts: Sequence[Prompt],
+        layout: Layout,
+        meter: SimilarityMeter | None = None,
+    ) -> Float[Tensor, "token dim"]:
+        """The same for any row, whose vision tokens, marked on the CPU, show the media of these contexts."""
+        embeddings, extra = self.embed(ids[None], vision[None], contexts)
+        with recomputing() if self.recompute and torch.is_grad_enabled() else nullcontext():
             return self.run_layers(
                 embeddings,
                 meter,
-                position_ids=row.positions[:, None].squeeze(0),
+                position_ids=positions[:, None].squeeze(0),
                 # transformers passes a 4D mask through. Without one it would build a dense mask.
                 attention_mask=embeddings.new_empty(1, 1, 0, 0),
                 use_cache=False,
-                layout=PackedLayout(row.forest, embeddings.device, self.varlen, watcher),
+                layout=layout,
                 **extra,
             ).squeeze(0)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mmrl.policy.paths.base import Group
 from mmrl.policy.paths.forest import Forest, Segment
+from mmrl.policy.paths.owners import Owners
 from mmrl.policy.vocabulary import CHUNK_TOKENS
 from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Rollouts
@@ -20,23 +21,19 @@ class PackedRow:
     """``[prompt, completion 1, ..., completion G, next prompt, ...]`` without padding.
 
     Attributes:
-        prompts: The prompts in the row.
-        groups: The same, with their completions.
-        forest: A segment for each of them, and under it one for each of its completions.
+        groups: The prompts in the row, with their completions.
+        forest: A segment for each prompt, and under it one for each completion with its observations.
         ids: The token ids.
         positions: Rotary positions. Every completion goes on from its prompt's largest.
-        vision_of: For a vision token the index of its prompt, and -1 elsewhere. On the CPU.
-        completion_of: For a completion token the index of its prompt, and -1 elsewhere. On the CPU.
+        owners: The prompts and observations whose media the row has.
         predictors: For each completion token, the index in the row that predicts it.
     """
 
-    prompts: list[Prompt]
     groups: Sequence[Group]
     forest: Forest
     ids: Int[Tensor, "token"]
     positions: Int[Tensor, "axis token"]
-    vision_of: Int[Tensor, "token"]
-    completion_of: Int[Tensor, "token"]
+    owners: Owners
     predictors: Int[Tensor, "completion_token"]
 
 
@@ -47,33 +44,27 @@ def completion_positions(prompt: Prompt, length: int) -> Int[Tensor, "axis token
 
 def pack(groups: Sequence[Group], feed_last_token: bool, device: torch.device) -> PackedRow:
     """Build the row. A completion's last token predicts nothing, so it is left out unless its own state is wanted."""
-    ids, positions, vision_of, completion_of = [], [], [], []
+    ids, positions, predictors, owners = [], [], [torch.zeros(0, dtype=torch.long)], Owners()
     segments: list[Segment] = []
-    predictors: list[int] = []
     end = 0
-    for number, group in enumerate(groups):
-        prompt = group.prompt
-        fed = [completion if feed_last_token else completion[:-1] for completion in group.completions]
-        lengths = [len(completion) for completion in fed]
-        segments += [Segment(len(prompt)), *(Segment(length, parent=len(segments)) for length in lengths)]
-        ids += [prompt.ids, *fed]
-        positions += [prompt.positions, *(completion_positions(prompt, length) for length in lengths)]
-        vision_of += [torch.where(prompt.vision_mask, number, -1), torch.full((sum(lengths),), -1)]
-        completion_of += [torch.full((len(prompt),), -1), torch.full((sum(lengths),), number)]
+    for group in groups:
+        prompt, fed = group.prompt, [tail.fed(feed_last_token) for tail in group.tails]
+        segments += [Segment(len(prompt)), *(Segment(len(tail), parent=len(segments)) for tail in fed)]
+        ids += [prompt.ids, *(tail.ids for tail in fed)]
+        positions += [prompt.positions, *(tail.positions for tail in fed)]
+        owners.add(prompt, fed)
         end += len(prompt)
         last_of_prompt = end - 1
-        for completion, length in zip(group.completions, lengths, strict=True):
-            predictors += [last_of_prompt, *range(end, end + length)][: len(completion)]
-            end += length
+        for whole, tail in zip(group.tails, fed, strict=True):
+            predictors.append(torch.where(whole.places > 0, end + whole.places - 1, last_of_prompt))
+            end += len(tail)
     return PackedRow(
-        prompts=[group.prompt for group in groups],
         groups=groups,
         forest=Forest(segments),
         ids=upload(torch.cat(ids), device),
         positions=upload(torch.cat(positions, dim=1), device),
-        vision_of=torch.cat(vision_of),
-        completion_of=torch.cat(completion_of),
-        predictors=upload(torch.tensor(predictors, dtype=torch.long), device),
+        owners=owners,
+        predictors=upload(torch.cat(predictors), device),
     )
 
 
@@ -112,7 +103,7 @@ def micro_batches(rollouts: Rollouts, budget: int, share_prefix: bool) -> list[l
 
     A group is split only if it does not fit by itself, since every piece runs the prompt again.
     """
-    lengths = rollouts.lengths.tolist()
+    lengths = rollouts.read_lengths()
     pieces, sizes = [], []
     for index, rows in rollouts.groups().items():
         prompt = len(rollouts.prompts[index])

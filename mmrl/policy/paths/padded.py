@@ -13,9 +13,11 @@ from transformers import DynamicCache
 
 from mmrl.policy.paths.base import CACHE_ARGUMENT, Group
 from mmrl.policy.paths.language_model import LanguageModelPath
+from mmrl.policy.paths.owners import Owners
 from mmrl.policy.paths.packing import completion_positions
 from mmrl.policy.routing import routed
 from mmrl.policy.similarity import SimilarityMeter
+from mmrl.records.insert import Tail
 from mmrl.records.prompt import Prompt
 from mmrl.utils.devices import upload
 
@@ -31,7 +33,7 @@ class PaddedBatch:
         positions: Rotary positions.
         real: False on padding.
         vision: True on vision tokens.
-        completion: True on the completions' tokens.
+        owners: The prompts and observations whose media the batch has.
     """
 
     groups: list[Group]
@@ -40,7 +42,7 @@ class PaddedBatch:
     positions: Int[Tensor, "axis row token"]
     real: Bool[Tensor, "row token"]
     vision: Bool[Tensor, "row token"]
-    completion: Bool[Tensor, "row token"]
+    owners: Owners
 
     @classmethod
     def of(
@@ -51,37 +53,32 @@ class PaddedBatch:
         def padded(each: list[Tensor]) -> Tensor:
             return pad_sequence(each, batch_first=True, padding_side=side)
 
-        apart = [Group(g.prompt, each) for g in groups for each in [[ids] for ids in g.completions] or [[]]]
-        end = None if feed_last_token else -1
-        rows = [(g.prompt, g.completions[0][:end] if g.completions else g.prompt.ids[:0]) for g in apart]
-        ids = [torch.cat([prompt.ids, fed]) for prompt, fed in rows]
-        width = max(map(len, ids))
-        starts = []
-        for number, (group, own) in enumerate(zip(apart, ids, strict=True)):
-            start = number * width + (width - len(own) if side == "left" else 0)
-            starts += [start, *(start + len(group.prompt) for _ in group.completions)]
+        apart = [each for group in groups for each in group.apart() or [group]]
+        tails = [
+            g.tails[0].fed(feed_last_token) if g.completions else Tail.of(g.prompt, g.prompt.ids[:0]) for g in apart
+        ]
+        rows = [tail.after(group.prompt) for group, tail in zip(apart, tails, strict=True)]
+        width, starts, owners = max(map(len, rows)), [], Owners()
+        for number, (group, tail, row) in enumerate(zip(apart, tails, rows, strict=True)):
+            ahead = width - len(row) if side == "left" else 0
+            starts += [number * width + ahead + offset for offset in (0, *[len(group.prompt)] * len(group.completions))]
+            owners.skip(ahead)
+            owners.add(group.prompt, [tail])
+            owners.skip(width - ahead - len(row))
         # Positions go on through padding on the right, or transformers would take it for further sequences.
-        after = [len(fed) if side == "left" else width - len(prompt) for prompt, fed in rows]
         positions = [
-            torch.cat([prompt.positions, completion_positions(prompt, count)], dim=1).T
-            for (prompt, _), count in zip(rows, after, strict=True)
+            torch.cat([row.positions, completion_positions(row, 0 if side == "left" else width - len(row))], dim=1).T
+            for row in rows
         ]
         return cls(
             groups=apart,
             starts=starts,
-            ids=padded(ids),
+            ids=padded([row.ids for row in rows]),
             positions=padded(positions).permute(2, 0, 1),
-            real=padded([torch.ones_like(each, dtype=torch.bool) for each in ids]),
-            vision=padded([pad(prompt.vision_mask, (0, len(fed))) for prompt, fed in rows]),
-            completion=padded([torch.arange(len(prompt) + len(fed)) >= len(prompt) for prompt, fed in rows]),
+            real=padded([torch.ones_like(row.vision_mask) for row in rows]),
+            vision=padded([row.vision_mask for row in rows]),
+            owners=owners,
         )
-
-    def meter(self, device: torch.device) -> SimilarityMeter:
-        """One that is ready for a pass over this batch."""
-        meter, rows = SimilarityMeter(len(self.ids)), torch.arange(len(self.ids))[:, None]
-        vision_of, completion_of = (torch.where(mask, rows, -1).flatten() for mask in (self.vision, self.completion))
-        meter.start(vision_of, completion_of, device)
-        return meter
 
 
 class PaddedPath(LanguageModelPath):
@@ -91,9 +88,9 @@ class PaddedPath(LanguageModelPath):
 
     def states(self, groups: Sequence[Group], similarity: bool) -> tuple[Tensor, Tensor | None]:
         batch = PaddedBatch.of(groups, feed_last_token=similarity)
-        meter = batch.meter(self.model.device) if similarity else None
+        meter = batch.owners.meter(self.model.device) if similarity else None
         pairs = zip(batch.starts[1::2], batch.groups, strict=True)
-        predictors = torch.cat([start - 1 + torch.arange(len(group.completions[0])) for start, group in pairs])
+        predictors = torch.cat([start - 1 + group.tails[0].places for start, group in pairs])
         hidden = self.run_batch(batch, meter).flatten(0, 1)
         return hidden[upload(predictors, hidden.device)], meter.result() if meter else None
 
@@ -106,7 +103,7 @@ class PaddedPath(LanguageModelPath):
         self, batch: PaddedBatch, meter: SimilarityMeter | None, cache: Any = None
     ) -> Float[Tensor, "row token dim"]:
         """The last hidden states."""
-        device, prompts = self.model.device, [group.prompt for group in batch.groups]
+        device, prompts = self.model.device, batch.owners.contexts
         embeddings, extra = self.embed(upload(batch.ids, device), batch.vision, prompts)
         # No token sees padding on the right, and without a mask attention takes its fastest kernel. But transformers
         # would then take a gap in the positions, where vision tokens were left out, for the start of a new sequence.
@@ -132,7 +129,7 @@ class PaddedDecoder:
         batch = PaddedBatch.of([Group(prompt, []) for prompt in prompts], side="left")
         self.path = path
         self.axes = len(batch.positions)
-        self.meter = batch.meter(device) if similarity else None
+        self.meter = batch.owners.meter(device) if similarity else None
         self.cache = DynamicCache(config=path.language_model.config)
         last = path.run_batch(batch, self.meter, self.cache)[:, -1]
         self.real = None if batch.real.all() else upload(batch.real, device)

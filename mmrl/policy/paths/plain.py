@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mmrl.policy.adapters import Adapter
 from mmrl.policy.paths.base import Group
+from mmrl.policy.paths.owners import Owners
 from mmrl.policy.routing import routed
 from mmrl.policy.similarity import SimilarityMeter
 from mmrl.records.prompt import Prompt
@@ -29,12 +30,10 @@ class PlainPath:
 
     def states(self, groups: Sequence[Group], similarity: bool) -> tuple[Tensor, Tensor | None]:
         logits, similarities = [], []
-        for group in groups:
-            for completion in group.completions:
-                meter = SimilarityMeter(1) if similarity else None
-                output = self.run(group.prompt, completion, meter, use_cache=False)
-                logits.append(output.logits[0, -len(completion) - 1 : -1])
-                similarities += [meter.result()] if meter else []
+        for group in (each for whole in groups for each in whole.apart()):
+            output, meter = self.run(group, similarity, use_cache=False)
+            logits.append(output.logits[0, -len(group.completions[0]) - 1 : -1])
+            similarities += [meter.result()] if meter else []
         return torch.cat(logits), torch.cat(similarities) if similarity else None
 
     def project(self, states: Tensor) -> Tensor:
@@ -46,24 +45,29 @@ class PlainPath:
         (prompt,) = prompts
         return _Decoder(self, prompt, group_size, similarity)
 
-    def run(
-        self, prompt: Prompt, completion: Int[Tensor, "token"], meter: SimilarityMeter | None, use_cache: bool
-    ) -> Any:
-        """The model's output for a prompt and one completion."""
+    def run(self, group: Group, similarity: bool, use_cache: bool) -> tuple[Any, SimilarityMeter | None]:
+        """The model's output for a prompt and one completion. Its last logits are those of each token and the next."""
         for module in (self.model, self.model.base_model):
             if getattr(module, "rope_deltas", None) is not None:
                 module.rope_deltas = None  # left by an earlier prompt, and it would shift this one's positions
-        inputs = self.adapter.model_inputs(prompt, completion)
-        if meter:
-            vision = torch.cat([prompt.vision_mask, torch.zeros_like(completion, dtype=torch.bool)])
-            is_answer = torch.arange(len(vision)) >= len(prompt)
-            meter.start(torch.where(vision, 0, -1), torch.where(is_answer, 0, -1), self.model.device)
-        with routed([Group(prompt, [completion])], [0, len(prompt)]):
-            output = self.call(inputs, meter is not None, use_cache=use_cache, logits_to_keep=len(completion) + 1)
-        if meter:
+        prompt, (tail,), meter = group.prompt, group.tails, None
+        kept: Tensor | int = len(tail) + 1
+        if tail.contexts:
+            inputs = self.adapter.model_inputs(tail.after(prompt), tail.ids[:0])
+            kept = upload(len(prompt) + torch.cat([tail.places - 1, tail.places[-1:]]), self.model.device)
+        else:
+            inputs = self.adapter.model_inputs(prompt, tail.ids)
+        with routed([group], [0, len(prompt)]):
+            output = self.call(inputs, similarity, use_cache=use_cache, logits_to_keep=kept)
+        if isinstance(kept, Tensor) and output.logits.shape[1] > len(kept):  # the model does not take that argument
+            output.logits = output.logits[:, kept]
+        if similarity:
+            owners = Owners()
+            owners.add(prompt, [tail])
+            meter = owners.meter(self.model.device)
             for hidden in output.hidden_states:
                 meter.observe(hidden)
-        return output
+        return output, meter
 
     def call(self, inputs: dict[str, Any], hidden_states: bool, **options: Any) -> Any:
         """The model's forward, with its inputs moved to where it is."""
@@ -79,8 +83,7 @@ class _Decoder:
     def __init__(self, path: PlainPath, prompt: Prompt, group_size: int, similarity: bool) -> None:
         self.path = path
         self.prompt = prompt
-        self.meter = SimilarityMeter(1) if similarity else None
-        output = path.run(prompt, prompt.ids[:0], self.meter, use_cache=True)
+        output, self.meter = path.run(Group(prompt, [prompt.ids[:0]]), similarity, use_cache=True)
         self.cache_name = next(name for name in ("cache", "past_key_values", "cache_params") if name in output)
         self.cache = output[self.cache_name]
         # The one such method that the caches of recurrent layers have too.

@@ -27,10 +27,12 @@ def verl_arguments(completion: Completion, mentioned: Collection[str] = ()) -> d
     columns = completion.sample.columns
     stated, extra_info = columns.get("reward_model"), columns.get("extra_info") or {}
     extras: dict[str, Any] = {"num_turns": None, "rollout_reward_scores": {}}
+    if episode := completion.episode:  # verl counts the prompt and each observation as a turn
+        extras |= {"num_turns": 2 * len(episode.turns), "tool_rewards": episode.step_rewards[: len(episode.turns) - 1]}
     added = {name: value for name, value in extras.items() if name in mentioned}
     return {
         "data_source": columns.get("data_source"),
-        "solution_str": completion.text,
+        "solution_str": completion.prefill + episode.transcript if episode else completion.text,
         # As the record holds it, which may be a number, a list or a dict.
         "ground_truth": (stated if isinstance(stated, dict) else {}).get("ground_truth", completion.sample.answer),
         "extra_info": added | extra_info if isinstance(extra_info, dict) else extra_info,
@@ -45,10 +47,13 @@ def verl_batch_arguments(completions: Sequence[Completion], mentioned: Collectio
 def trl_arguments(completions: Sequence[Completion], chats: bool = False) -> dict[str, Any]:
     return _columns(completions) | {
         "prompts": [_trl_prompt(each.sample) for each in completions],
-        "completions": [
-            each.text if each.sample.plain_text and not chats else [_assistant_message(each)] for each in completions
-        ],
+        "completions": [each.text if each.sample.plain_text and not chats else _messages(each) for each in completions],
         "completion_ids": [each.ids for each in completions],
+        **(
+            {"environments": [each.episode and each.episode.environment for each in completions]}
+            if completions[0].episode
+            else {}
+        ),
     }
 
 
@@ -68,9 +73,7 @@ def time_r1_arguments(completions: Sequence[Completion]) -> dict[str, Any]:
 def swift_arguments(completions: Sequence[Completion]) -> dict[str, Any]:
     return _columns(completions) | {
         "completions": [each.text for each in completions],
-        "messages": [
-            [*map(_with_placeholders, each.sample.messages), _assistant_message(each)] for each in completions
-        ],
+        "messages": [[*map(_with_placeholders, [*each.sample.messages, *_messages(each)])] for each in completions],
         "response_token_ids": [each.ids for each in completions],
         "is_truncated": [each.truncated for each in completions],
         "finish_reason": ["length" if each.truncated else "stop" for each in completions],
@@ -150,10 +153,17 @@ def _trl_prompt(sample: Sample) -> Any:
     return stated if isinstance(stated, list) else sample.question if sample.plain_text else sample.messages
 
 
-def _assistant_message(completion: Completion) -> Message:
-    return {"role": "assistant", "content": completion.text}
+def _messages(completion: Completion) -> list[Message]:
+    if completion.episode is None:
+        return [{"role": "assistant", "content": completion.text}]
+    return [
+        each | {"content": completion.prefill + each["content"]} if each["role"] == "assistant" else each
+        for each in completion.episode.messages
+    ]
 
 
 def _with_placeholders(message: Message) -> Message:
+    if isinstance(message["content"], str):
+        return message
     parts = (part["text"] if part["type"] == "text" else f"<{part['type']}>" for part in message["content"])
     return {**message, "content": "".join(parts)}

@@ -26,9 +26,24 @@ def completions_of(rollouts: Rollouts) -> list[Completion]:
     shared = [prompt_fields(prompt) | run for prompt in rollouts.prompts]
     columns = (rollouts.group, rollouts.completion_ids, rollouts.lengths, rollouts.truncated)
     return [
-        Completion(shared[group]["prefill"] + text, ids=ids[:length], truncated=truncated, group=group, **shared[group])
-        for text, group, ids, length, truncated in zip(rollouts.texts, *(c.tolist() for c in columns), strict=True)
+        Completion(
+            shared[group]["prefill"] + reply_of(rollouts, row),
+            ids=ids[:length],
+            truncated=truncated,
+            group=group,
+            episode=rollouts.episodes[row],
+            **shared[group],
+        )
+        for row, (group, ids, length, truncated) in enumerate(zip(*(c.tolist() for c in columns), strict=True))
     ]
+
+
+def reply_of(rollouts: Rollouts, row: int) -> str:
+    """The text that is graded. Of an episode that is its last turn, unless a limit ended it on a call."""
+    if (episode := rollouts.episodes[row]) is None:
+        return rollouts.texts[row]
+    unanswered = episode.end != "answered" and "<tool_call>" in episode.turns[-1]
+    return "" if unanswered else episode.turns[-1]
 
 
 def prefill_of(prompt: Prompt) -> str:

@@ -28,7 +28,9 @@ def token_scores(score: Score, completion: Completion, tokenizer: Any) -> dict[s
     found = [(span, place) for span in score.spans if (place := locate(span, completion.text))]
     if not found:
         return channels
-    ranges = token_ranges(tokenizer, completion.ids, completion.text.removeprefix(completion.prefill))
+    start = completion.episode.last_turn_start if completion.episode else 0  # the text is that turn's
+    ranges = [(0, 0)] * start
+    ranges += token_ranges(tokenizer, completion.ids[start:], completion.text.removeprefix(completion.prefill))
     starts, ends = np.array(ranges).reshape(-1, 2).T + len(completion.prefill)
     # Negative scores go first, so that they win a tie whatever the order in which the spans were given.
     for span, (start, end) in sorted(found, key=lambda item: item[0].score):

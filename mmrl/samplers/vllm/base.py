@@ -3,11 +3,12 @@
 import math
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,8 +23,10 @@ from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Rollouts, Sampling
 from mmrl.samplers.base import Sampler, SamplerRun
 from mmrl.samplers.routes import check_replay, store_reported
+from mmrl.samplers.turns import Turns, TurnsByPrompt
 from mmrl.samplers.vllm.media import Item, media_items
 from mmrl.samplers.vllm.models import as_vllm_reads, obstacle
+from mmrl.samplers.vllm.turns import Completions, QueuedTurns
 from mmrl.scaling.ranks import Ranks
 from mmrl.utils.errors import ConfigError, MMRLError, RecordError, require
 from mmrl.utils.seeds import derive_seed
@@ -54,6 +57,13 @@ class Reply:
     prompt_ids: list[int]
     completions: list[tuple[list[int], list[float]]]
     routed_experts: list[Any] = field(default_factory=list)
+
+
+class Engine(NamedTuple):
+    """``submit`` names a request. ``finished`` works or waits for a short while, and gives any replies by name."""
+
+    submit: Callable[[Request], Hashable]
+    finished: Callable[[], Mapping[Any, Reply]]
 
 
 class VLLMBase(Sampler):
@@ -104,33 +114,80 @@ class VLLMBase(Sampler):
     def __call__(
         self, policy: Policy, prompts: Sequence[Prompt], sampling: Sampling, signals: Collection[str] = ()
     ) -> Rollouts:
-        if self._engine is None:
-            raise MMRLError("vLLM may not have the current weights. Call this within `sampler.serving(policy, ranks)`.")
+        self._served()
         if not prompts:
             return Rollouts.empty(sampling, policy.device)
-        adapter, dtype = policy.adapter, getattr(torch, self._engine["dtype"])
-        assert isinstance(adapter, FamilyAdapter)
         for prompt in prompts:
-            if len(prompt) + sampling.max_new_tokens > self._engine["max_model_len"]:
-                raise RecordError(
-                    f"{prompt.sample.where}: its {len(prompt)} tokens and {sampling.max_new_tokens} new ones do "
-                    f"not fit vLLM's max_model_len of {self._engine['max_model_len']}. Raise that or vLLM's memory, "
-                    "or set --model.max_prompt_tokens."
-                )
-        self._check_truncation(self._engine)
-        settings: dict[str, Any] = _settings(policy, sampling) | {"top_k": self.top_k, "top_p": self.top_p}
+            self._check_length(prompt, sampling)
+        replies = self._generate(self._request(policy, prompt, sampling) for prompt in prompts)
+        pairs = zip(prompts, replies, strict=True)
+        found = [each for prompt, reply in pairs for each in self._completions(policy, prompt, sampling, reply)]
+        return _rollouts(policy, prompts, sampling, found)
+
+    def turns(self, policy: Policy, prompts: Sequence[Prompt], sampling: Sampling) -> Iterator[tuple[int, Turns]]:
+        with self._queue() as engine:
+            sample = partial(self, policy)
+            turns = (
+                QueuedTurns(_Queue(self, policy, engine), sample, prompts, sampling)
+                if engine
+                else TurnsByPrompt(sample, prompts, sampling)
+            )
+            turns.context_length = self._served()["max_model_len"]
+            yield len(prompts), turns
+
+    def _queue(self) -> AbstractContextManager[Engine | None]:
+        """The engine, if it takes requests one at a time."""
+        return nullcontext()
+
+    def _served(self) -> dict[str, Any]:
+        if self._engine is None:
+            raise MMRLError("vLLM may not have the current weights. Call this within `sampler.serving(policy, ranks)`.")
+        return self._engine
+
+    def _check_length(self, prompt: Prompt, sampling: Sampling) -> None:
+        self._check_truncation(self._served())
+        # A later turn has a limit of its own, which fits. It may share a call with turns that have a longer one.
+        if len(prompt) + sampling.max_new_tokens > (most := self._served()["max_model_len"]) and not prompt.stream:
+            raise RecordError(
+                f"{prompt.sample.where}: its {len(prompt)} tokens and {sampling.max_new_tokens} new ones do not fit "
+                f"vLLM's max_model_len of {most}. Raise that or vLLM's memory, or set --model.max_prompt_tokens."
+            )
+
+    def _settings(self, policy: Policy, prompt: Prompt, sampling: Sampling) -> dict[str, Any]:
+        most = min(sampling.max_new_tokens, self._served()["max_model_len"] - len(prompt))
         # vLLM adds each completion's number to the seed, which must still fit 63 bits.
-        seeds = [derive_seed(sampling.seed, prompt.seed) >> 1 for prompt in prompts]
-        replies = self._generate(
-            Request(prompt.ids.tolist(), media_items(adapter, prompt, dtype), settings | {"seed": seed})
-            for prompt, seed in zip(prompts, seeds, strict=True)
-        )
-        for prompt, reply in zip(prompts, replies, strict=True):
-            _check_reply(prompt, reply, settings)
-            if self.replay_routing:
-                store_reported(policy.model, prompt, [ids for ids, _ in reply.completions], reply.routed_experts)
-        copies = sampling.group_size // settings["n"]
-        return _rollouts(policy, prompts, sampling, [each for reply in replies for each in reply.completions * copies])
+        own = {"max_tokens": most, "seed": derive_seed(sampling.seed, prompt.seed) >> 1}
+        return _settings(policy, sampling) | {"top_k": self.top_k, "top_p": self.top_p} | own
+
+    def _request(self, policy: Policy, prompt: Prompt, sampling: Sampling) -> Request:
+        assert isinstance(policy.adapter, FamilyAdapter)
+        items = media_items(policy.adapter, prompt, getattr(torch, self._served()["dtype"]))
+        return Request(prompt.ids.tolist(), items, self._settings(policy, prompt, sampling))
+
+    def _completions(self, policy: Policy, prompt: Prompt, sampling: Sampling, reply: Reply) -> Completions:
+        settings = self._settings(policy, prompt, sampling)
+        _check_reply(prompt, reply, settings)
+        if self.replay_routing:
+            store_reported(policy.model, prompt, [ids for ids, _ in reply.completions], reply.routed_experts)
+        return reply.completions * (sampling.group_size // settings["n"])
+
+
+class _Queue:
+    """An engine, as ``QueuedTurns`` uses it."""
+
+    def __init__(self, sampler: VLLMBase, policy: Policy, engine: Engine) -> None:
+        self.sampler, self.policy, self.engine = sampler, policy, engine
+        self.asked: dict[Hashable, tuple[Prompt, Sampling]] = {}
+
+    def submit(self, prompt: Prompt, sampling: Sampling) -> Hashable:
+        self.sampler._check_length(prompt, sampling)
+        name = self.engine.submit(self.sampler._request(self.policy, prompt, sampling))
+        self.asked[name] = prompt, sampling
+        return name
+
+    def finished(self) -> dict[Hashable, Completions]:
+        replies = self.engine.finished().items()
+        return {name: self.sampler._completions(self.policy, *self.asked.pop(name), reply) for name, reply in replies}
 
 
 def is_installed() -> bool:
@@ -170,7 +227,6 @@ def _settings(policy: Policy, sampling: Sampling) -> dict[str, Any]:
         "repetition_penalty": 1.0,
         "presence_penalty": 0.0,
         "frequency_penalty": 0.0,
-        "max_tokens": sampling.max_new_tokens,
         "min_tokens": sampling.min_new_tokens,
         "ignore_eos": True,  # only the policy's EOS ids count
         "stop_token_ids": policy.vocabulary.eos_ids.tolist(),

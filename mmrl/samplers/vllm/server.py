@@ -2,7 +2,7 @@
 
 from base64 import b64decode
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from io import BytesIO
 from pathlib import Path
@@ -18,12 +18,13 @@ from torch import Tensor
 
 from mmrl.policy.policy import Policy
 from mmrl.samplers.base import SamplerRun
-from mmrl.samplers.vllm.base import Reply, Request, VLLMBase, check_loaded, sending
+from mmrl.samplers.vllm.base import Engine, Reply, Request, VLLMBase, check_loaded, sending
 from mmrl.samplers.vllm.client import GENERATE, MOST_CONNECTIONS, Client, request_body
 from mmrl.scaling.ranks import Ranks
 from mmrl.utils.errors import MMRLError, brief, require
 
 _FILE_BYTES = 2**30
+_POLL_SECONDS = 0.02
 
 
 class VLLMServerSampler(VLLMBase):
@@ -111,10 +112,25 @@ class VLLMServerSampler(VLLMBase):
             ) from error
 
     def _generate(self, requests: Iterator[Request]) -> list[Reply]:
-        pool = ThreadPoolExecutor(MOST_CONNECTIONS)
+        with self._queue() as engine:
+            pending: list[Any] = [engine.submit(request) for request in requests]
+            return [_reply(each.result()) for each in pending]
+
+    @contextmanager
+    def _queue(self) -> Iterator[Engine]:
+        pool, pending = ThreadPoolExecutor(MOST_CONNECTIONS), set[Future[Any]]()
+
+        def submit(request: Request) -> Future[Any]:
+            pending.add(future := pool.submit(self._client.post, GENERATE, request_body(request)))
+            return future
+
+        def finished() -> dict[Future[Any], Reply]:
+            done = wait(pending, _POLL_SECONDS, FIRST_COMPLETED).done
+            pending.difference_update(done)
+            return {each: _reply(each.result()) for each in done}
+
         try:
-            pending = [pool.submit(self._client.post, GENERATE, request_body(request)) for request in requests]
-            replies = [_reply(each.result()) for each in pending]
+            yield Engine(submit, finished)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
         assert self._engine is not None
@@ -123,7 +139,6 @@ class VLLMServerSampler(VLLMBase):
                 f"The weights of the vLLM server at {self.url} changed as it sampled, so it was restarted or another "
                 "run uses it. Give each run a server of its own, and resume."
             )
-        return replies
 
 
 def _in_files(weights: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:

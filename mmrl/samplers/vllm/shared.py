@@ -17,7 +17,8 @@ from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Rollouts, Sampling
 from mmrl.samplers.base import SamplerRun
 from mmrl.samplers.native import NativeSampler
-from mmrl.samplers.vllm.base import INSTALL, Reply, Request, VLLMBase, check_loaded, is_installed, sending
+from mmrl.samplers.turns import Turns
+from mmrl.samplers.vllm.base import INSTALL, Engine, Reply, Request, VLLMBase, check_loaded, is_installed, sending
 from mmrl.samplers.vllm.media import by_modality
 from mmrl.samplers.vllm.parallel import TensorParallel
 from mmrl.scaling.randomness import random_states, set_random_states
@@ -131,6 +132,13 @@ class VLLMSampler(VLLMBase):
             return
         super().check(module)
         self._check_parallelism(module)
+        for kind, most in self.engine_kwargs.get("limit_mm_per_prompt", {}).items():
+            require(
+                not isinstance(most, int) or not most or most > module.sampling.observation_media,
+                f"vLLM's limit_mm_per_prompt is {most} for {kind}s, and an episode may be shown "
+                f"{module.sampling.observation_media} beside its prompt's. Raise it, or lower "
+                "--model.max_observation_media.",
+            )
         from vllm.platforms import current_platform
 
         device = module.trainer.strategy.root_device.type
@@ -143,7 +151,7 @@ class VLLMSampler(VLLMBase):
         self._defaults |= {name: value for name, value in module.origin.hub_options.items() if value}
         self._defaults["dtype"] = engine_dtype(module.trainer.precision)
         if module.max_prompt_tokens:
-            longest = module.max_prompt_tokens + module.sampling.max_new_tokens
+            longest = module.max_prompt_tokens + module.sampling.max_new_tokens + module.sampling.observation_tokens
             self._defaults["max_model_len"] = min(longest, module.preparer.adapter.context_length or longest)
 
     def _check_parallelism(self, module: SamplerRun) -> None:
@@ -265,22 +273,36 @@ class VLLMSampler(VLLMBase):
         return (self._parallel or self._run)(requests)
 
     def _run(self, requests: Iterable[Request]) -> list[Reply]:
+        replies: dict[str, Reply] = {}
+        with self._isolated():
+            names = [self._submit(request) for request in requests]
+            while self._llm.llm_engine.has_unfinished_requests():
+                replies |= self._step()
+        return [replies[name] for name in names]
+
+    def _submit(self, request: Request) -> str:
         from vllm import SamplingParams
         from vllm.sampling_params import RequestOutputKind
 
+        self._submitted += 1  # vLLM sorts by name, so ranks that share an engine must agree
+        settings = SamplingParams(**request.settings, output_kind=RequestOutputKind.FINAL_ONLY)
         # LLM.generate would run vLLM's own processor on the prompts.
-        engine = self._llm.llm_engine
-        names: list[str] = []
-        outputs: dict[str, Any] = {}
+        self._llm.llm_engine.add_request(str(self._submitted), _engine_input(request), settings)
+        return str(self._submitted)
+
+    def _step(self) -> dict[str, Reply]:
+        return {output.request_id: _reply(output) for output in self._llm.llm_engine.step() if output.finished}
+
+    def turns(self, policy: Policy, prompts: Sequence[Prompt], sampling: Sampling) -> Iterator[tuple[int, Turns]]:
+        return (self._native.turns if self._native else super().turns)(policy, prompts, sampling)
+
+    @contextmanager
+    def _queue(self) -> Iterator[Engine | None]:
+        if self._parallel:  # ranks that share an engine must agree on each batch of requests
+            yield None
+            return
         with self._isolated():
-            for request in requests:
-                self._submitted += 1
-                names.append(str(self._submitted))  # vLLM sorts by name, so ranks that share an engine must agree
-                settings = SamplingParams(**request.settings, output_kind=RequestOutputKind.FINAL_ONLY)
-                engine.add_request(names[-1], _engine_input(request), settings)
-            while engine.has_unfinished_requests():
-                outputs |= {output.request_id: output for output in engine.step() if output.finished}
-        return [_reply(outputs[name]) for name in names]
+            yield Engine(self._submit, self._step)
 
     @contextmanager
     def _isolated(self) -> Iterator[None]:

@@ -1,0 +1,183 @@
+"""Samples whole episodes: a turn, the environment's answer, and the next turn."""
+
+import math
+import time
+import warnings
+from collections.abc import Sequence
+from concurrent.futures import wait
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from mmrl.environments.content import Content
+from mmrl.environments.factory import Environments
+from mmrl.environments.jobs import Job, awaited, wait_for_any
+from mmrl.environments.media import Media, workers
+from mmrl.environments.play import Play, Rules
+from mmrl.policy.adapters import FamilyAdapter
+from mmrl.policy.conversation import Conversation
+from mmrl.policy.policy import ENTROPY, LOGP, Policy
+from mmrl.records.insert import Insert
+from mmrl.records.prompt import Prompt
+from mmrl.records.rollouts import Rollouts, Sampling
+from mmrl.samplers.base import Sampler
+from mmrl.samplers.turns import Turns
+from mmrl.utils.errors import MMRLError, require
+
+# A batch waits this many seconds in all for tools that have had a round of decoding to finish. So with quick tools
+# every run decodes the same rows together, and rounds alike. Slow tools soon use it up, and then nothing waits.
+_PATIENCE = 2.0
+
+
+class MultiTurn:
+    """Takes the sampler's place wherever the module samples.
+
+    Args:
+        environments: Makes one for each episode.
+        conversation: The model's.
+        max_turns: The most turns of the model in an episode.
+        timeout: The seconds that an environment has for each step.
+    """
+
+    def __init__(self, environments: Environments, conversation: Conversation, max_turns: int, timeout: float) -> None:
+        adapter = conversation.adapter
+        require(
+            isinstance(adapter, FamilyAdapter),
+            f"Tools need an adapter, and there is none for {adapter.config.model_type} models. Use a model that has one.",
+        )
+        self.environments = environments
+        self.conversation = conversation
+        self.max_turns = max_turns
+        self.timeout = timeout
+        self._warned = False
+
+    @torch.no_grad()
+    def __call__(self, sampler: Sampler, policy: Policy, prompts: Sequence[Prompt], sampling: Sampling) -> Rollouts:
+        if not prompts:
+            return sampler(policy, prompts, sampling)
+        ends, context = policy.vocabulary.eos_ids.tolist(), policy.adapter.context_length or math.inf
+        rules = Rules(self.conversation, sampling, self.max_turns, self.timeout, ends, context)
+        groups = [[Play(prompt, rules) for _ in range(sampling.group_size)] for prompt in prompts]
+        plays = [play for group in groups for play in group]
+        try:
+            self._reset(groups)
+            prompts, waiting = [group[0].prompt for group in groups], iter(plays)
+            for count, turns in sampler.turns(policy, prompts, sampling):
+                rules.context_length = min(context, turns.context_length or math.inf)
+                _play(turns, list(islice(waiting, count * sampling.group_size)))
+        finally:
+            self._close(plays)
+        if (faulty := next((play for play in plays if play.fault), None)) and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"{faulty.prompt.sample.where}: the environment failed ({faulty.fault}). Such an episode has no reward, "
+                "and leaves its group. episode_end/fault has their share.",
+                stacklevel=1,
+            )
+        return _rollouts(policy, prompts, sampling, plays)
+
+    def _reset(self, groups: list[list[Play]]) -> None:
+        jobs = []
+        for group in groups:
+            media = Media(group[0].prompt, self.conversation.adapter.cell)
+            opening = partial(self._opening, group[0].prompt)
+            jobs.append(
+                [Job(partial(self._begin, play, media._for_episode()), self.timeout, opening) for play in group]
+            )
+        for group, own in zip(groups, jobs, strict=True):
+            openings = [play.result(job) for play, job in zip(group, own, strict=True)]
+            if any(openings):
+                # The group still shares its prompt, up to the end of the last message's text.
+                head, plain = self.conversation.opening(group[0].prompt, [], [], [])
+                for play, opening in zip(group, openings, strict=True):
+                    play.prompt = head
+                    if opening and (limit := play.over_limit(opening)):
+                        play.fault, opening = f"what its reset gave is over the limit on {limit}", None
+                    play.inserts.append(opening or plain)
+
+    def _begin(self, play: Play, media: Media) -> Any:
+        sample, conversation = media.sample, self.conversation
+        play.environment = self.environments.make(conversation.environment_of(sample), conversation.tools_of(sample))
+        return play.environment.reset(media)
+
+    def _opening(self, prompt: Prompt, given: Any) -> Insert | None:
+        if given is None or given in ("", []):
+            return None
+        content = Content(prompt.readers)
+        parts = content.parts(given)
+        return workers().submit(self.conversation.opening, prompt, parts, content.images, content.clips).result()[1]
+
+    def _close(self, plays: list[Play]) -> None:
+        def close(environment: Any, failed: bool) -> float | None:
+            try:
+                reward = None if failed else awaited(environment._reward())
+                return None if reward is None else float(reward)
+            finally:
+                awaited(environment.close())
+
+        jobs = [
+            (p, p.environment, Job(partial(close, p.environment, bool(p.fault)), self.timeout))
+            for p in plays
+            if p.environment
+        ]
+        for play, environment, job in jobs:
+            play.episode.reward = play.result(job)
+            play.episode.environment = getattr(environment, "instance", environment)
+            if not play.fault:
+                self.environments.keep(self.conversation.environment_of(play.prompt.sample), environment)
+
+
+def _play(turns: Turns, plays: list[Play]) -> None:
+    turns.start({number: play.start() for number, play in enumerate(plays)})
+    jobs: dict[int, Job] = {}
+    patience = _PATIENCE
+    while turns.busy or jobs:
+        due = dict(jobs)
+        for number, turn in (turns.advance() if turns.busy else {}).items():
+            if job := plays[number].take(turn):
+                jobs[number] = job
+            else:
+                turns.end(number)
+        due = due if turns.busy else dict(jobs)
+        began = time.monotonic()
+        wait([job.future for job in due.values()], max(0, patience))
+        patience -= time.monotonic() - began
+        if due and not turns.busy:
+            wait_for_any(due.values())
+        starts = {}
+        for number in sorted(number for number, job in due.items() if job.over):
+            if start := plays[number].see(jobs.pop(number)):
+                starts[number] = start
+            else:
+                turns.end(number)
+        if starts:
+            turns.start(starts)
+
+
+def _rollouts(policy: Policy, prompts: Sequence[Prompt], sampling: Sampling, plays: list[Play]) -> Rollouts:
+    def padded(rows: list[Any], dtype: torch.dtype) -> Tensor:
+        return pad_sequence([torch.tensor(row, dtype=dtype) for row in rows], batch_first=True)
+
+    ids, episodes = [play.sampled.ids for play in plays], [play.finished() for play in plays]
+    logp, entropies = padded([play.sampled.logp for play in plays], torch.float32), [p.sampled.entropy for p in plays]
+    if not logp.isfinite().all():
+        raise MMRLError("The model's logits are NaN or infinite. If it was training, lower --model.learning_rate.")
+    return Rollouts(
+        prompts=list(prompts),
+        group=torch.arange(len(prompts)).repeat_interleave(sampling.group_size),
+        completion_ids=padded(ids, torch.long),
+        completion_mask=padded([[True] * len(row) for row in ids], torch.bool),
+        truncated=torch.tensor([episode.end != "answered" for episode in episodes]),
+        texts=policy.adapter.tokenizer.batch_decode(ids, skip_special_tokens=True),
+        sampling=sampling,
+        inserts=[tuple(play.inserts) for play in plays],
+        episodes=list(episodes),
+        sampler_logp=logp,
+        old_logp=logp.clone(),
+        # Only the policy itself gives entropies, and so only then are the log-probs the trainer's.
+        signals={} if None in entropies else {ENTROPY: padded(entropies, torch.float32), LOGP: logp.clone()},
+    ).to(policy.device)

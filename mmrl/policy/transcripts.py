@@ -1,0 +1,74 @@
+"""A dataset's transcript of several turns, as the episode that the model would have had to sample."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+from PIL.Image import Image
+
+from mmrl.policy.conversation import Conversation
+from mmrl.policy.responses import response_ids
+from mmrl.records.clip import Clip
+from mmrl.records.prompt import Prompt
+from mmrl.records.sample import Message, Sample
+from mmrl.utils.errors import RecordError
+
+
+@dataclass
+class Transcript:
+    """The messages between a record's prompt and its last reply, with their media."""
+
+    messages: list[Message]
+    images: list[Image]
+    clips: list[Clip]
+
+    def add_to(self, prompt: Prompt, conversation: Conversation) -> None:
+        """Give the prompt its ``earlier_turns``."""
+        runs = [list(run) for _, run in groupby(self.messages, lambda each: each["role"] == "assistant")]
+        images, clips = list(self.images), list(self.clips)
+        for turn, shown in zip(runs[::2], runs[1::2], strict=False):
+            if _count(turn, "image") + _count(turn, "video"):
+                raise RecordError(f"{prompt.sample.where}: an assistant turn holds media. Move them to the next turn.")
+            text = "\n".join("".join(part["text"] for part in each["content"]) for each in turn)
+            own = [
+                [media.pop(0) for _ in range(_count(shown, kind))]
+                for kind, media in (("image", images), ("video", clips))
+            ]
+            insert = conversation.observation(shown, own[0], own[1], prompt)  # type: ignore[arg-type]
+            prompt.earlier_turns.append((response_ids(conversation.adapter, prompt, text), insert))
+        length = len(prompt) + sum(len(ids) + len(each.context) for ids, each in prompt.earlier_turns)
+        length += max(map(len, prompt.responses), default=0)
+        if (limit := conversation.adapter.context_length) and length > limit:
+            raise RecordError(
+                f"{prompt.sample.where}: its transcript has {length} tokens, over the model's context of {limit}. "
+                "Shorten it, or leave such records out with --data.on_bad_record skip."
+            )
+
+
+def split_transcript(
+    sample: Sample, images: Sequence[Image], clips: Sequence[Clip], every_turn: bool
+) -> tuple[Sample, list[Image], list[Clip], Transcript]:
+    """The prompt ends before the assistant's first call, or with ``every_turn`` before its first turn.
+
+    The sides of a preference pair differ in their last turn alone, so all else is its prompt.
+    """
+
+    def begins(message: Message) -> bool:
+        has_call = any("<tool_call>" in part.get("text", "") for part in message["content"])
+        return message["role"] == "assistant" and (every_turn or has_call) and not sample.is_pair
+
+    messages = sample.messages
+    asked = next((number for number, each in enumerate(messages) if each["role"] == "user"), 0)
+    start = next((number for number in range(asked, len(messages) - 1) if begins(messages[number])), len(messages))
+    own_images, own_clips = (_count(messages[:start], kind) for kind in ("image", "video"))
+    rest = Transcript(messages[start:], list(images[own_images:]), list(clips[own_clips:]))
+    options = {index: each for index, each in sample.image_options.items() if index < own_images}
+    if rest.messages:
+        media = {"images": sample.images[:own_images], "videos": sample.videos[:own_clips]}
+        sample = replace(sample, messages=messages[:start], image_options=options, **media)  # type: ignore[arg-type]
+        return sample, list(images[:own_images]), list(clips[:own_clips]), rest
+    return sample, list(images), list(clips), rest
+
+
+def _count(messages: Sequence[Message], kind: str) -> int:
+    return sum(part["type"] == kind for message in messages for part in message["content"])

@@ -1,0 +1,135 @@
+"""A batch of episodes that the native sampler decodes together, each at its own place."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+from torch.nn.functional import pad
+
+from mmrl.policy.policy import Policy
+from mmrl.policy.speedups.compiling import any_size
+from mmrl.policy.speedups.graphs import Replayed
+from mmrl.policy.vocabulary import entropy
+from mmrl.records.prompt import Prompt
+from mmrl.records.rollouts import Sampling
+from mmrl.samplers.decode_batch import BYTES_PER_LOGIT, TOKENS_BETWEEN_SYNCS, Choice, rows_to_keep, uniforms
+from mmrl.samplers.turns import Start, Turn
+from mmrl.utils.devices import is_accelerator, upload
+
+
+class TurnBatch:
+    """``Turns`` on the packed path. As in ``DecodeBatch``, whose random numbers it has, a step works in place."""
+
+    context_length = None
+
+    def __init__(
+        self,
+        policy: Policy,
+        prompts: Sequence[Prompt],
+        sampling: Sampling,
+        choose: Choice,
+        compiled: bool,
+        replayed: bool,
+    ) -> None:
+        self.device, self.vocabulary, self.sampling, self.choose = policy.device, policy.vocabulary, sampling, choose
+        count = len(prompts) * sampling.group_size
+        self.compiled, self.replayed = compiled and count > 1, replayed
+        self.uniform = upload(uniforms(prompts, sampling), self.device)
+        self.ids = torch.zeros_like(self.uniform, dtype=torch.long)
+        self.logp, self.entropy = torch.zeros_like(self.uniform), torch.zeros_like(self.uniform)
+        self.lengths, self.limits, self.tokens = (self.ids.new_zeros(count) for _ in range(3))
+        self.going = torch.zeros_like(self.tokens, dtype=torch.bool)
+        self.decoder = policy.episode_decoder(prompts, sampling, self.compiled)
+        self.width = self.decoder.logits.shape[1]
+        self.starts: dict[int, int] = {}  # of the turns under way
+        self.unfinished = torch.ones(count, dtype=torch.bool)
+        self.kept: list[int] = []
+        self.rows = self.tokens[:0]
+        self._step: Callable[[], None] = self.step
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.starts)
+
+    def start(self, starts: Mapping[int, Start]) -> None:
+        contexts = {episode: _unread(start) for episode, start in starts.items() if start.inserts}
+        if contexts and self.decoder.make_room(contexts):
+            self.kept = []
+        for episodes in filter(None, ([each for each in starts if each not in contexts], list(contexts))):
+            limits = [len(starts[episode].ids) + starts[episode].tokens for episode in episodes]
+            rows, self.limits[rows] = upload(torch.tensor([episodes, limits]), self.device)
+            logits = self.decoder.read(contexts) if episodes[0] in contexts else self.decoder.logits[rows]
+            self._extend(rows, logits, torch.ones_like(rows, dtype=torch.bool))
+        self.starts |= {episode: len(start.ids) for episode, start in starts.items()}
+
+    def advance(self) -> dict[int, Turn]:
+        if turns := self._ended():
+            return turns
+        self._choose_rows()
+        with any_size() if self.compiled else nullcontext():
+            for _ in range(TOKENS_BETWEEN_SYNCS if is_accelerator(self.device) else 1):
+                self._step()
+        return self._ended()
+
+    def end(self, episode: int) -> None:
+        self.unfinished[episode] = False
+
+    def _ended(self) -> dict[int, Turn]:
+        going, lengths = torch.stack([self.going.long(), self.lengths]).tolist()
+        if not (ended := [episode for episode in self.starts if not going[episode]]):
+            return {}
+        index = upload(torch.tensor(ended), self.device)
+        rows = zip(ended, *(each[index].tolist() for each in (self.ids, self.logp, self.entropy)), strict=True)
+        spans = {episode: slice(self.starts.pop(episode), lengths[episode]) for episode in ended}
+        return {
+            each: Turn(ids[spans[each]], logp[spans[each]], spread[spans[each]]) for each, ids, logp, spread in rows
+        }
+
+    def _choose_rows(self) -> None:
+        """On a GPU each new set of rows is a new graph, so an episode keeps its row while it waits for a tool."""
+        if is_accelerator(self.device):
+            kept = rows_to_keep(self.unfinished, self.device).tolist()
+            kept = self.kept if len(kept) == len(self.kept) else kept
+        else:
+            kept = sorted(self.starts)
+        if kept != self.kept:
+            self.kept = kept
+            self.decoder.keep(torch.tensor(kept))
+            self.rows = self.decoder.cache.completions
+            scratch = len(kept) * self.width * BYTES_PER_LOGIT + 2**30
+            self._step = Replayed(self.step, self.device, scratch) if self.replayed else self.step
+
+    def step(self) -> None:
+        """Feed each row that is within a turn its last token, and sample its next."""
+        live = self.going[self.rows]
+        self._extend(self.rows, self.decoder.feed(self.tokens[self.rows], live)[0], live)
+
+    def _extend(
+        self, rows: Int[Tensor, "row"], logits: Float[Tensor, "row vocabulary"], live: Bool[Tensor, "row"]
+    ) -> None:
+        sampling, before = self.sampling, self.lengths[rows]
+        here = (rows, before.clamp(max=sampling.max_new_tokens - 1))
+        logp = self.vocabulary(logits, before >= sampling.min_new_tokens, sampling.temperature, overwrite=True)
+        tokens = self.choose(logp, self.uniform[here]) if sampling.temperature else logp.argmax(dim=1)
+        chosen = logp.gather(1, tokens[:, None])[:, 0]
+        for kept, values in ((self.ids, tokens), (self.logp, chosen), (self.entropy, entropy(logp))):
+            kept[here] = values.where(live, kept[here])
+        self.tokens[rows] = tokens.where(live, 0)
+        self.lengths[rows] = before + live
+        within = (tokens[:, None] != self.vocabulary.eos_ids).all(dim=1) & (before + 1 < self.limits[rows])
+        self.going[rows] = live & within
+
+
+def _unread(start: Start) -> Prompt:
+    """The new observation, after the end token of the last turn, which was sampled and not yet fed."""
+    context, last = start.inserts[-1].context, start.ids[-1:]
+    return Prompt(
+        context.sample,
+        context.text,
+        torch.cat([torch.tensor(last, dtype=torch.long), context.ids]),
+        pad(context.vision_mask, (len(last), 0)),
+        pad(context.positions + len(last), (len(last), 0)),
+        context.media,
+    )
