@@ -10,6 +10,7 @@ from mmrl.utils.errors import ConfigError, RecordError, brief, require
 
 from ..digits import DigitOrder, Digits
 from ..layouts.fields import Columns
+from ..sheets import RedDigit
 from .arrow import ArrowRecords
 from .csv_file import CsvRecords
 from .encoding import as_utf8
@@ -18,7 +19,11 @@ from .in_memory import ListRecords
 from .json_file import JsonRecords
 from .keyed import unnested
 
-_BUILT_IN: dict[str, Any] = {"builtin:digits": Digits, "builtin:digit-order": DigitOrder}
+_BUILT_IN: dict[str, Any] = {
+    "builtin:digits": Digits,
+    "builtin:digit-order": DigitOrder,
+    "builtin:red-digit": RedDigit,
+}
 _JSON = (".jsonl", ".ndjson", ".json")
 _FILE_TYPES = (*_JSON, ".parquet", ".arrow", ".csv", ".tsv")
 _NOT_RECORDS = ("dataset_info.json", "dataset_infos.json", "state.json")

@@ -68,6 +68,13 @@ def test_a_line_of_the_page_trains_alike_in_any_micro_batches(tiny, terse, teach
     assert relative_error(gradient("--model.micro_batch_tokens", "1"), gradient()) < 1e-4
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_teachers_name_and_its_options_on_one_command_line_are_both_kept(order):
+    given = [["--model.teacher", "some/model"], ["--model.teacher.crop", "true"]][::order]
+    teacher = TrainerCLI(None, ["--model", "Distill", "--model.model_name", "x", *given[0], *given[1]]).model.teacher
+    assert (teacher.model_name, teacher.crop) == ("some/model", True)
+
+
 @pytest.mark.parametrize("method", ["sampled", "reverse_kl"])
 def test_one_more_line_distils_only_the_tokens_that_depend_on_the_image(tiny, teachers, method):
     options = {"teacher": teachers["TEACHER"], "method": method, "min_new_tokens": 5}
@@ -170,12 +177,16 @@ def test_the_pages_commands_and_the_shading_by_the_teachers_gap(project, mmrl, t
         status, printed = mmrl(*words, *short, "--trainer.accelerator", "cpu")
         assert status == 0, printed
         assert read_metrics(project / f"runs/version_{number}")[0]["train/grad_norm"] > 0
-    assert mmrl("fit", "--config", "more.yaml", "--data.train", "train.jsonl", *short)[0] == 0
+    assert mmrl("fit", "--config", "more.yaml", "--data.train", "train.jsonl", "--seed_everything", 0, *short)[0] == 0
     for number, shaded in enumerate([True, False, True]):
         page = (project / f"runs/version_{number}/report.html").read_text()
         assert ("teacher gap " in page, 'id="by-gap"' in page) == (shaded, shaded)
     # A saved config holds the teacher whole.
-    assert TrainerCLI(None, ["--config", "runs/version_2/config.yaml"]).model.teacher.ema_decay == 0.99
+    assert mmrl("fit", "--config", "runs/version_2/config.yaml")[0] == 0
+    assert (
+        read_metrics(project / "runs/version_3")[0]["train/loss"]
+        == read_metrics(project / "runs/version_2")[0]["train/loss"]
+    )
 
     words = ["explain", "--model", tiny(), "--image", "1.png", "--prompt", "What?", "--completion", "A cat"]
     for teacher, has_gap in [(["--teacher", tiny()], False), (["--teacher_hint", "{{ A cat"], True)]:

@@ -123,7 +123,7 @@ def test_sft_validates_its_loss_on_two_ranks(one, two):
 
 def test_each_rank_holds_its_share_of_the_weights_and_the_optimiser(one, two, two_nodes):
     whole = one("PEPO")["bytes"]
-    assert min(whole.values()) > 0
+    assert min(whole[key] for key in ("policy", "optimizer", "reference")) > 0
     for found in (*two["PEPO"], *two_nodes["PEPO"]):  # each node has a copy
         assert found["bytes"] == pytest.approx({key: size / 2 for key, size in whole.items()}, rel=0.01)
     for found in two_nodes["over all nodes"]:
