@@ -1,5 +1,6 @@
 """Sheets of four printed digits, for the quickstarts in which a closer look helps. They are drawn as they are read."""
 
+import json
 from itertools import permutations
 from typing import Any
 
@@ -10,6 +11,7 @@ from mmrl.utils.errors import require
 
 # Of the 5,040 ways to choose and place the digits. No two splits share one.
 _SPLITS = {"train": slice(400, None), "val": slice(0, 100), "test": slice(100, 400)}
+_CORNERS = ("top left", "top right", "bottom left", "bottom right")
 
 
 class Sheets:
@@ -59,4 +61,38 @@ class RedDigit(Sheets):
             "image": self.image(index, red=index % 4),
             "crop": list(self.box(index % 4)),
             "answer": str(self.digits[index, index % 4]),
+        }
+
+
+class CornerDigit(Sheets):
+    """Asks for the digit in one corner. At 256 pixels a sheet, that is under 3 pixels high."""
+
+    side, square = 2000, 40
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return {
+            "id": f"corner-{self.split}-{index + 1}",
+            "problem": f"Which digit is in the {_CORNERS[index % 4]} corner?",
+            "image": self.image(index),
+            "box": list(self.box(index % 4)),
+            "answer": str(self.digits[index, index % 4]),
+        }
+
+
+class CornerZooms(CornerDigit):
+    """Transcripts that zoom in on a corner and read it. They do not say which, so they teach nothing of where to look."""
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        sheet, box = self.image(index), self.box(index % 4)
+        call = {"name": "zoom", "arguments": {"box": [1000 * edge // self.side for edge in box]}}
+        turns = [
+            ("user", "<image>Which digit is in the corner?"),
+            ("assistant", f"<tool_call>{json.dumps(call)}</tool_call>"),
+            ("tool", "<image>"),
+            ("assistant", str(self.digits[index, index % 4])),
+        ]
+        return {
+            "id": f"zoom-{self.split}-{index + 1}",
+            "messages": [{"role": role, "content": content} for role, content in turns],
+            "images": [sheet, sheet.crop(box)],
         }

@@ -32,7 +32,7 @@ class PhaseCredit(TokenCredit):
     def check(self, module: Run) -> None:
         require(
             self.reward in module.rewards.rewards,
-            f"PhaseCredit reads a reward named {self.reward!r}, but the rewards are {', '.join(module.rewards.rewards)}. "
+            f"PhaseCredit reads a reward named {self.reward!r}, not one of {', '.join(module.rewards.rewards)}. "
             "Add one to --model.rewards, such as CropIoU with a weight of 0, or set `reward`.",
         )
         self._advantage = module.advantage

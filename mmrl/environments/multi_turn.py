@@ -47,7 +47,7 @@ class MultiTurn:
         adapter = conversation.adapter
         require(
             isinstance(adapter, FamilyAdapter),
-            f"Tools need an adapter, and there is none for {adapter.config.model_type} models. Use a model that has one.",
+            f"Tools need an adapter, and there is none for {adapter.config.model_type} models. Use another model.",
         )
         self.environments = environments
         self.conversation = conversation
@@ -74,8 +74,8 @@ class MultiTurn:
         if (faulty := next((play for play in plays if play.fault), None)) and not self._warned:
             self._warned = True
             warnings.warn(
-                f"{faulty.prompt.sample.where}: the environment failed ({faulty.fault}). Such an episode has no reward, "
-                "and leaves its group. episode_end/fault has their share.",
+                f"{faulty.prompt.sample.where}: the environment failed ({faulty.fault}). Such an episode has no "
+                "reward, and leaves its group. episode_end/fault has their share.",
                 stacklevel=1,
             )
         return _rollouts(policy, prompts, sampling, plays)

@@ -27,7 +27,7 @@ class FunctionTool(Tool):
             self.schema = get_json_schema(function)
         except Exception as error:
             raise ConfigError(
-                f"The tool {getattr(function, '__name__', function)} cannot be described to the model ({brief(error)}). "
+                f"The tool {getattr(function, '__name__', function)} cannot be described ({brief(error)}). "
                 "Give it type hints, and a docstring with an Args section."
             ) from error
 

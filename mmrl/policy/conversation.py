@@ -60,7 +60,9 @@ class Conversation:
         return str(name)
 
     def tools_of(self, sample: Sample) -> list[Schema]:
-        """Those on offer for this record. verl's records may choose among them."""
+        """Those on offer for this record. verl's records may choose among them, and DeepEyes' have none by name."""
+        if sample.columns.get("env_name") == "":
+            return []
         extra = sample.columns.get("extra_info")
         chosen = extra.get("tool_selection") if isinstance(extra, Mapping) else None
         schemas = self.schemas[self.environment_of(sample)]

@@ -89,7 +89,7 @@ class Part(KeepsArguments):
         """Raise a ``ConfigError`` if it cannot work with the module's other options. No weights are loaded yet."""
 
     def observe(self, rollouts: Rollouts) -> None:
-        """See each scored rollout, whole and on every rank, before its updates. The place to keep state across steps."""
+        """See each scored rollout, whole and on every rank, before its updates. State for later steps goes here."""
 
     def state_dict(self) -> dict[str, Any]:
         """Its state, as tensors and plain values, for checkpoints."""

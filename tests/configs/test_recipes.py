@@ -94,6 +94,7 @@ def test_a_gpu_recipe_trains_with_a_tiny_model_and_other_data(name, project, mmr
         "--trainer.max_epochs 1 --trainer.accelerator cpu --trainer.strategy auto --trainer.devices 1",
         "--trainer.num_nodes 1 --trainer.num_sanity_val_steps 0",
     ]
+    words += ["--model.rewards [my_rewards.py:odd]"] * (name == "deepeyes")  # in the place of its judge
     words += [f"--model.teacher {save_teacher(model, project / 'teacher')}"] if "distill" in name else []
     status, printed = mmrl("fit", "--config", name, *" ".join(words).split())
     assert status == 0, printed

@@ -13,7 +13,7 @@ from mmrl.cli.recipes import recipes
 from mmrl.cli.trainer import TrainerCLI
 
 PACKAGES = ["callbacks", "credit", "datamodules", "objectives", "rewards", "samplers", "signals", "sources"]
-PACKAGES += ["distillation", "preference", "teachers"]
+PACKAGES += ["distillation", "environments", "preference", "teachers"]
 # What the pages describe beyond constructors. Each is pinned on the class that brings it in.
 MEMBERS = {
     "mmrl.TokenCallback": "needs live needs_progress on_after_credit loss_term",

@@ -27,7 +27,7 @@ from mmrl.preference import DPOCredit
 from mmrl.preference.pairs import BestAndWorst
 from tests.helpers import assert_golden, bare_rollouts, golden_cases
 
-NOT_BUILT = {"agent_opsd", "adrs", "drift_routing"}  # docs/methods.md says why
+NOT_HERE = {"agent_opsd", "adrs", "drift_routing"}  # environments/test_credit.py has two, and DRIFT is not built
 
 
 def taught(mask, teacher_logp, old_logp=None, scored=None, **fields):
@@ -110,7 +110,7 @@ def outputs(kind, params, given):
 
 
 def test_every_golden_case_of_a_method_that_is_built():
-    cases = [case for case in golden_cases("distillation") if case[0]["kind"] not in NOT_BUILT]
+    cases = [case for case in golden_cases("distillation") if case[0]["kind"] not in NOT_HERE]
     assert len(cases) >= 26
     for params, given, expected in cases:
         kind = params.pop("kind")

@@ -26,6 +26,8 @@ from mmrl import (
     PAPO,
     PEPO,
     PGPO,
+    PPO,
+    SAO,
     SFT,
     TGDPO,
     TGRPO,
@@ -47,6 +49,7 @@ from mmrl.signals import Signal
 from mmrl.teachers import RoutedTeacher
 from mmrl.utils.errors import brief
 from tests.helpers import Checksum, Recorder, clip, make_module, make_trainer, picture, sample
+from tests.mmrl.environments.players import Slides
 from tests.mmrl.samplers.vllm.stand_in import on_a_shared_engine
 
 GLOBAL_BATCH = 4
@@ -169,6 +172,8 @@ def rising_stare():
 
 
 AVERAGED = {"cls": Distill, "teacher": lambda _: Teacher(ema_decay=0.5, hint="Go.")}
+EPISODES = {"environment_factory": Slides(clips=True), "max_turns": 3, "max_new_tokens": 10, "group_size": 2}
+CRITIC = {"critic_warmup_steps": 1, "critic_learning_rate": 1e-4, "micro_batch_tokens": 150}
 METHODS = {cls.__name__: {"cls": cls} for cls in (GRPO, PEPO, VideoKTR, VPPO, PGPO)}
 VARIANTS = {
     # All of the first rank's groups tie, so it needs another's pixels: for the old policy and the encoder.
@@ -270,6 +275,16 @@ VARIANTS = {
     # A pair stays whole, and the rank without one makes as many calls as the other.
     "dpo": {"cls": DPO, "broken": (0,), "data": {"on_bad_record": "skip"}, "options": {"share_prefix": False}},
     "tgdpo": {"cls": TGDPO, "teacher": lambda model_of: model_of("teacher"), "options": {"lora": LoRA(3)}},
+    # Episodes differ in their turns. The first rank starts with no record, so it gets what the second's tools gave.
+    "episodes": {
+        "cls": VideoKTR,
+        "broken": (0, 1),
+        "data": {"on_bad_record": "skip"},
+        "options": {**EPISODES, "freeze_vision": False, "sampler": NativeSampler(gather_weights=False)},
+    },
+    "episodes, shared engine": on_a_shared_engine(**EPISODES),
+    "critic": {"cls": SAO, "broken": (0, 1), "data": {"on_bad_record": "skip"}, "options": {**EPISODES, **CRITIC}},
+    "critic, ddp": {"cls": PPO, "strategy": "ddp", "options": CRITIC},
     "stare": {"cls": VideoKTR, "callbacks": rising_stare},
     "combined": {
         "cls": PEPO,
@@ -292,6 +307,8 @@ OTHERS = {
     "resumes stare": {"cls": VideoKTR, "callbacks": rising_stare, "resume": "saves stare.ckpt"},
     "saves average": {**VARIANTS["moving average"], "steps": 2, "save": True},
     "resumes average": {**VARIANTS["moving average"], "resume": "saves average.ckpt"},
+    "saves critic": {**VARIANTS["critic"], "steps": 2, "save": True},
+    "resumes critic": {**VARIANTS["critic"], "resume": "saves critic.ckpt"},
     "unbroken": {"cls": PEPO, "kind": "qwen3_vl"},
     "resumes": {"cls": PEPO, "kind": "qwen3_vl", "resume": "given.ckpt"},
 }

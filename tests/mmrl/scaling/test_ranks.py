@@ -110,10 +110,13 @@ def test_each_rank_holds_half_of_a_teacher(name, one, two):
     )
 
 
-def test_a_sharded_moving_average_resumes_on_two_ranks_and_on_one(one, two, models, folders):
-    assert_same_run(two["resumes average"], one("moving average"), slice(2, None))
-    alone = run("resumes average", lambda kind: str(models / kind), folders[2])
-    assert_same_run([alone], one("moving average"), slice(2, None))
+@pytest.mark.parametrize(("name", "whole"), [("resumes average", "moving average"), ("resumes critic", "critic")])
+def test_a_sharded_moving_average_or_critic_resumes_on_two_ranks_and_on_one(one, two, models, folders, name, whole):
+    assert_same_run([*two[name], run(name, lambda kind: str(models / kind), folders[2])], one(whole), slice(2, None))
+
+
+def test_the_episodes_of_two_ranks_differ_in_their_turns(two):
+    assert all(1 < row["train/turns"] < 3 for row in two["episodes"][0]["metrics"])
 
 
 def test_sft_validates_its_loss_on_two_ranks(one, two):
