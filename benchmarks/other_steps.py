@@ -1,6 +1,6 @@
-"""Times a step of SFT, DPO and distillation in mmrl and in TRL, which take their steps in turn.
+"""Times a step of SFT, DPO, distillation and GRPO with tools in mmrl and in TRL, which take their steps in turn.
 
-python benchmarks/other_steps.py [--methods SFT DPO Distill] [--model NAME] [--teacher NAME] [--device cuda]
+python benchmarks/other_steps.py [--methods SFT DPO Distill Tools] [--model NAME] [--teacher NAME] [--device cuda]
 """
 
 import argparse
@@ -15,6 +15,7 @@ WORKLOADS = {
     "SFT": {"an image each": APART, "one image for all": TOGETHER},
     "DPO": {"an image each": APART},
     "Distill": {"a prompt each": APART, "one prompt for all": TOGETHER},
+    "Tools": {"two crops an episode": TOGETHER},
 }
 
 if __name__ == "__main__":

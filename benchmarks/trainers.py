@@ -13,6 +13,7 @@ from functools import partial
 from importlib import import_module
 
 import torch
+from episodes import Zoom, script_mmrl, script_trl
 from workloads import LEARNING_RATE, QUESTION, Workload, random_reward
 
 
@@ -152,7 +153,7 @@ def run_trl_distill(workload: Workload, steps: int, clock: Clock) -> None:
     Trainer(model, teacher, config, Dataset.from_list(records), processing_class=processor, callbacks=callbacks).train()
 
 
-def run_trl(workload: Workload, steps: int, clock: Clock) -> None:
+def run_trl(workload: Workload, steps: int, clock: Clock, tools: bool = False) -> None:
     from datasets import Dataset
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
@@ -163,6 +164,12 @@ def run_trl(workload: Workload, steps: int, clock: Clock) -> None:
     def reward(completions: list, completion_ids: list[list[int]], **_: object) -> list[float]:
         seen["answer_tokens"] = sum(map(len, completion_ids))
         return random_reward(completions)
+
+    class Trainer(GRPOTrainer):
+        def compute_loss(self, model, inputs, *others, **options):
+            if tools:  # what came back is among the completion's ids
+                seen["answer_tokens"] = int((inputs["completion_mask"] * inputs["tool_mask"]).sum())
+            return super().compute_loss(model, inputs, *others, **options)
 
     class Report(TrainerCallback):
         def on_step_end(self, args, state, control, **_):
@@ -179,15 +186,20 @@ def run_trl(workload: Workload, steps: int, clock: Clock) -> None:
     prompt = [{"role": "user", "content": QUESTION}]
     pictures = map(workload.pictures, range(steps * workload.prompts))
     records = Dataset.from_list([{"prompt": prompt, "images": images} for images in pictures])
+    generation = generation_options(workload, processor, model)
+    if tools:
+        script_trl(workload, processor, model)
+        generation = {"max_completion_length": 1024, "generation_kwargs": {"use_cache": True}}
     config = GRPOConfig(
         per_device_train_batch_size=workload.answers,
         gradient_accumulation_steps=workload.prompts,  # it still samples all of a step's answers together
         num_generations=workload.answers,
         beta=0.0,
-        **generation_options(workload, processor, model),
+        **generation,
         **trl_options(workload, steps),
     )
-    GRPOTrainer(model, reward, config, records, processing_class=processor, callbacks=[Report()]).train()
+    more = {"environment_factory": Zoom} if tools else {}
+    Trainer(model, reward, config, records, processing_class=processor, callbacks=[Report()], **more).train()
 
 
 def run_mmrl(method: str, workload: Workload, steps: int, clock: Clock) -> None:
@@ -201,7 +213,8 @@ def run_mmrl(method: str, workload: Workload, steps: int, clock: Clock) -> None:
             rollouts = outputs["rollouts"]
             phases = {name: float(value) for name, value in trainer.callback_metrics.items() if "time/" in name}
             prompt = rollouts.prompts[0]
-            clock.report(module, len(prompt), int(prompt.vision_mask.sum()), int(rollouts.lengths.sum()), **phases)
+            vision = sum(int(each.vision_mask.sum()) for each in (prompt, *(i.context for i in rollouts.inserts[0])))
+            clock.report(module, len(prompt), vision, int(rollouts.lengths.sum()), **phases)
 
     if method in ("SFT", "DPO"):
         records = workload.demonstrations(steps) if method == "SFT" else workload.pairs(steps)
@@ -211,7 +224,8 @@ def run_mmrl(method: str, workload: Workload, steps: int, clock: Clock) -> None:
         lengths = dict.fromkeys(("min_new_tokens", "max_new_tokens"), workload.answer_tokens)
         options = {"rewards": [random_reward], "group_size": workload.answers, "kl_coef": 0.0, **lengths}
         options |= {"teacher": workload.teacher} if method == "Distill" else {}
-    module = getattr(mmrl, method)(
+        options |= script_mmrl(workload) if method == "Tools" else {}
+    module = getattr(mmrl, "GRPO" if method == "Tools" else method)(
         workload.model, processor_kwargs=workload.processor, learning_rate=LEARNING_RATE, **options
     )
     quiet = {
@@ -243,7 +257,12 @@ if __name__ == "__main__":
     name, clock = sys.argv[1], Clock()
     import_module("trl.trainer.grpo_trainer" if "TRL" in name else "mmrl.modules")
     runs = {f"TRL-{method}": partial(run_trl_offline, method) for method in ("SFT", "DPO")}
-    runs |= {"TRL": run_trl, "TRL-Distill": run_trl_distill, "floor": run_floor}
+    runs |= {
+        "TRL": run_trl,
+        "TRL-Distill": run_trl_distill,
+        "TRL-Tools": partial(run_trl, tools=True),
+        "floor": run_floor,
+    }
     run = runs.get(name, partial(run_mmrl, name))
     while job := sys.stdin.readline():
         workload, steps = json.loads(job)

@@ -80,7 +80,7 @@ class CornerDigit(Sheets):
 
 
 class CornerZooms(CornerDigit):
-    """Transcripts that zoom in on a corner and read it. They do not say which, so they teach nothing of where to look."""
+    """Transcripts that zoom in on a corner and read it. The question names none, so they do not teach where to look."""
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         sheet, box = self.image(index), self.box(index % 4)

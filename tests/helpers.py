@@ -158,7 +158,8 @@ class Recorder(Callback):
         self.gradients, self.rollouts, self.metrics = [], [], []
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
-        self.gradients.append(flat(p.grad for p in module.parameters() if p.requires_grad))
+        if gradients := [p.grad for p in module.parameters() if p.grad is not None]:  # none in a critic's warm-up
+            self.gradients.append(flat(gradients))
 
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
         self.rollouts.append(outputs["rollouts"])

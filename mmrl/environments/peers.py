@@ -36,7 +36,14 @@ class TRLEnvironment(ToolCalling):
 
     def reset(self, media: Media) -> Any:
         super().reset(media)
-        return self.instance.reset(**{"prompt": media.sample.messages} | deepcopy(media.sample.columns))
+        record = {"prompt": media.sample.messages} | deepcopy(media.sample.columns)
+        if images := _images(media):  # the record's column may have had either name
+            named = inspect.signature(self.instance.reset).parameters
+            takes_any = any(each.kind is each.VAR_KEYWORD for each in named.values())
+            record |= {
+                key: each for key, each in (("image", images[0]), ("images", images)) if takes_any or key in named
+            }
+        return self.instance.reset(**record)
 
     def _reward(self) -> float | None:
         return self.instance.get_reward() if hasattr(self.instance, "get_reward") else None

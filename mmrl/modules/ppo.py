@@ -123,8 +123,7 @@ class PPO(GRPO):
             super()._update(update)
         else:
             self._updater.credit(update)
-            self.optimizers().step()  # type: ignore[union-attr]  # with no gradient, it only counts the step
-            self._schedule.step()
+            self._updater.skip(self.optimizers(), self._schedule)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)

@@ -69,7 +69,7 @@ def check_parts(loop: TrainingLoop, signals: Iterable[Signal]) -> None:
         f"models (only for {', '.join(ADAPTERS)}). Use such a model.",
     )
     for kind, name in {part.needs_media: type(part).__name__ for part in loop.parts}.items():
-        if kind:
+        if kind and not loop.environments:  # which may return any
             require(
                 may_train_on(loop, _HAS_MEDIA[kind]),
                 f"{name} acts on {'videos' if kind == 'video' else 'images and videos'} alone, and the training "

@@ -78,6 +78,11 @@ class Updater:
         self._ran = self.gradient.accumulate(update)
         self.step(optimizer, schedule)
 
+    def skip(self, optimizer: Any, schedule: Schedule) -> None:
+        """Count a step in which the policy is frozen. An optimiser leaves a weight that has no gradient alone."""
+        optimizer.step()
+        schedule.step()
+
     def step(self, optimizer: Any, schedule: Schedule) -> None:
         """Clip the gradient, and apply it."""
         loop = self.loop

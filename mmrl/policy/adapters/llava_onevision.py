@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 import torch
 from PIL.Image import Image, Resampling
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers.image_processing_utils import select_best_resolution
 
 from mmrl.policy.adapters.family import KEEP_8_BIT
@@ -67,9 +69,13 @@ class LlavaOnevisionAdapter(TileAdapter):
     def media_inputs(self, media: Sequence[Medium]) -> dict[str, Tensor]:
         inputs = {}
         if images := [medium for medium in media if not medium.times]:
-            inputs["pixel_values"] = torch.stack([self._normalise(image.pixels) for image in images])
+            inputs["pixel_values"] = pad_sequence([self._normalise(image.pixels) for image in images], batch_first=True)
             inputs["image_sizes"] = torch.tensor([image.size for image in images])
-            inputs["batch_num_images"] = torch.tensor([len(images)])
+            # An image is tiled only if it comes alone, as each observation's may.
+            runs = [(tiled, len(list(run))) for tiled, run in groupby(len(image.pixels) > 1 for image in images)]
+            inputs["batch_num_images"] = torch.tensor(
+                [n for tiled, count in runs for n in ([1] * count if tiled else [count])]
+            )
         if videos := [medium.pixels for medium in media if medium.times]:
             require(
                 len(set(map(len, videos))) == 1,

@@ -42,8 +42,8 @@ class Counter:
 
 
 class Idle:
-    def reset(self, **record):
-        self.count = -1
+    def reset(self, images, **record):
+        self.count = -images[0].width
 
 
 def counted(environments, **kwargs):
@@ -62,13 +62,13 @@ def test_trls_environments_are_chosen_by_column_reused_and_reach_the_rewards(tin
     scripts = [call("add", step=2) + call("add", step=3), "Done"], [call("add", size=1), "Oops"]
     seen = play(tiny(), *scripts, samples=samples, steps=2, environment_factory=factories, rewards=["games.py:counted"])
     rollouts = seen.rollouts[1]
-    assert rollouts.rewards["counted"].tolist() == [5, 0, -1, -1]
+    assert rollouts.rewards["counted"].tolist() == [5, 0, -64, -64]
     assert rollouts.rewards["environment_reward"].nan_to_num(9).tolist() == [1, 0, 9, 9]
     assert [part["text"] for parts in shown(rollouts) for part in parts[1:]] == ["2", "5"]
     assert "unexpected keyword argument 'size'" in shown(rollouts, 1)[0]
     assert ['"add"' in prompt.text for prompt in rollouts.prompts] == [True, False]
     assert len({id(each.environment) for step in seen.rollouts for each in step.episodes[:2]}) == 2
-    with pytest.raises(MMRLError, match="its environment is 'chess'. Make it one of count, idle"):
+    with pytest.raises(MMRLError, match=r"its environment is 'chess'. Make it one of count, idle"):
         play(tiny(), ["."], samples=[record(environment="chess")], environment_factory=factories)
 
 

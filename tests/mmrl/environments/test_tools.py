@@ -139,7 +139,7 @@ def test_each_limit_ends_an_episode_unanswered(tiny, limit, end, turns, calls):
 def test_an_episode_keeps_within_the_models_context(tiny):
     def flood() -> str:
         """Says much."""
-        return "a" * 700
+        return "a" * 900
 
     rollouts = play(tiny(), [call("flood")] * 5, tools=[flood]).rollouts[0]
     assert (rollouts.episodes[0].end, len(rollouts.inserts[0])) == ("tokens", 1)
@@ -241,7 +241,7 @@ def test_a_template_with_tools_lists_them_and_one_that_loses_images_gets_a_user_
     (Path(shutil.copytree(tiny(), tmp_path / "m")) / "chat_template.jinja").write_text(CHATML.replace("IMAGES", images))
     rollouts = play(str(tmp_path / "m"), [f"<think>Hm.</think>{ZOOM}", "1"], tools=["CropImage"]).rollouts[0]
     assert rollouts.prompts[0].text.startswith(f"<|im_start|>system\n{json.dumps([CropImage().schema])} Use")
-    image = "<|vision_start|>" + "<|image_pad|>" * 6 + "<|vision_end|>"
+    image = "<|vision_start|>" + "<|image_pad|>" * 9 + "<|vision_end|>"
     seen = f"<|end|>\n<|im_start|>{role}\n{image.join(tags)}<|end|>\n<|im_start|>assistant\n"
     assert rollouts.episodes[0].transcript == f"<think>Hm.</think>{ZOOM}{seen}1<|end|>"
 
