@@ -12,7 +12,7 @@ from workloads import Workload
 
 # SmolVLM's own, with the tools and the calls without which TRL takes none.
 TEMPLATE = (
-    "<|im_start|>{% if tools %}System: Call these in <tool_call> tags: {{ tools | tojson }}<end_of_utterance>\n{% endif %}"
+    "<|im_start|>{% if tools %}System: Call in <tool_call> tags: {{ tools | tojson }}<end_of_utterance>\n{% endif %}"
     "{% for message in messages %}{{ message.role | capitalize }}: "
     "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content or [] %}"
     "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}{% endif %}"

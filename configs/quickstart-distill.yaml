@@ -1,4 +1,4 @@
-# SmolVLM2-256M learns to find the red one of four digits, with no reward, in minutes on a CPU.
+# SmolVLM2-256M learns to read a small digit, with no reward, in minutes on a CPU.
 # Its teacher is the starting model, which sees a crop of that digit.
 seed_everything: 0
 model:
@@ -11,11 +11,12 @@ model:
       max_image_size: {longest_edge: 256}
     teacher: {crop: true}
     method: forward_kl
+    temperature: 0.25  # for both models. At 1 the teacher gives its best answer little more than the others.
     rewards: [NumberAnswer]  # for validation
     max_new_tokens: 3
     freeze_vision: true
     freeze_embeddings: true
-    learning_rate: 4.0e-5
+    learning_rate: 2.0e-5
     lr_decay: linear
 data:
   class_path: mmrl.datamodules.ImageDataModule
@@ -28,5 +29,5 @@ data:
     val_batch_size: 25
     num_workers: 1
 trainer:
-  max_steps: 60
+  max_steps: 40
   default_root_dir: runs/quickstart-distill

@@ -1,7 +1,8 @@
-"""Sheets of four printed digits, for the quickstarts in which a closer look helps. They are drawn as they are read."""
+"""Sheets with small printed digits, for the quickstarts in which a closer look helps. Each is drawn as it is read."""
 
 import json
-from itertools import permutations
+from collections.abc import Mapping
+from itertools import permutations, product
 from typing import Any
 
 import numpy as np
@@ -9,90 +10,96 @@ from PIL import Image, ImageDraw, ImageFont
 
 from mmrl.utils.errors import require
 
-# Of the 5,040 ways to choose and place the digits. No two splits share one.
+Box = tuple[int, int, int, int]
+
 _SPLITS = {"train": slice(400, None), "val": slice(0, 100), "test": slice(100, 400)}
-_CORNERS = ("top left", "top right", "bottom left", "bottom right")
+_CORNERS = {"top left": (0, 0), "top right": (1, 0), "bottom left": (0, 1), "bottom right": (1, 1)}
 
 
 class Sheets:
-    """One split. Each digit stands in a square in a corner of its sheet."""
+    """One split of all the ways to lay a sheet out. No two splits share one."""
 
     side: int
-    square: int
+    square: int  # around each digit
 
-    def __init__(self, split: str) -> None:
-        require(
-            split in _SPLITS, f"The built-in sheets have the splits {', '.join(_SPLITS)}. End the name with @train."
-        )
+    def __init__(self, split: str, layouts: list[tuple[int, ...]]) -> None:
+        require(split in _SPLITS, f"The built-in sheets have the splits {', '.join(_SPLITS)}. End the name with @val.")
         self.split = split
         # No NumPy release changes this generator's numbers.
-        self.digits = np.random.RandomState(0).permutation(list(permutations(range(10), 4)))[_SPLITS[split]]
+        self.layouts = np.random.RandomState(0).permutation(layouts)[_SPLITS[split]].tolist()
 
     def __len__(self) -> int:
-        return len(self.digits)
+        return len(self.layouts)
 
     def origin(self, index: int) -> str:
         return f"the built-in {self.split} sheets, record {index + 1}"
 
-    def box(self, corner: int) -> tuple[int, int, int, int]:
-        """Corners are counted in reading order."""
-        left, top = ((self.side - self.square) * far for far in (corner % 2, corner // 2))
+    def box(self, left: int, top: int) -> Box:
         return left, top, left + self.square, top + self.square
 
-    def image(self, index: int, red: int | None = None) -> Image.Image:
+    def draw(self, digits: Mapping[Box, int], colour: str) -> Image.Image:
         sheet, font = Image.new("RGB", (self.side, self.side), "white"), ImageFont.load_default(self.square // 2)
-        for corner, digit in enumerate(self.digits[index]):
-            middle = [edge + self.square / 2 for edge in self.box(corner)[:2]]
-            ImageDraw.Draw(sheet).text(
-                (middle[0], middle[1]), str(digit), "red" if corner == red else "black", font, "mm"
-            )
+        for (x1, y1, x2, y2), digit in digits.items():
+            ImageDraw.Draw(sheet).text(((x1 + x2) / 2, (y1 + y2) / 2), str(digit), colour, font, "mm")
         return sheet
 
 
 class RedDigit(Sheets):
-    """Asks for the one digit that is red. The record's ``crop`` shows that alone."""
+    """One small digit, anywhere on the sheet. The record's ``crop`` shows it from close by."""
 
-    side, square = 256, 128
+    side, square = 1024, 192
+
+    def __init__(self, split: str) -> None:
+        places = range(0, self.side - self.square, 37)
+        super().__init__(split, list(product(places, places, range(10))))
 
     def __getitem__(self, index: int) -> dict[str, Any]:
+        left, top, digit = self.layouts[index]
+        sheet = self.draw({self.box(left, top): digit}, "red")
         return {
             "id": f"red-{self.split}-{index + 1}",
             "problem": "Which digit is red?",
-            "image": self.image(index, red=index % 4),
-            "crop": list(self.box(index % 4)),
-            "answer": str(self.digits[index, index % 4]),
+            "image": sheet,
+            "crop": sheet.crop(self.box(left, top)),
+            "answer": str(digit),
         }
 
 
 class CornerDigit(Sheets):
-    """Asks for the digit in one corner. At 256 pixels a sheet, that is under 3 pixels high."""
+    """A digit in each corner, of which one is asked for. At 256 pixels a sheet, they are about 2 pixels high."""
 
     side, square = 2000, 40
 
+    def __init__(self, split: str) -> None:
+        super().__init__(split, list(permutations(range(10), 4)))
+        far = self.side - self.square
+        self.boxes = [self.box(far * x, far * y) for x, y in _CORNERS.values()]
+
     def __getitem__(self, index: int) -> dict[str, Any]:
+        digits, corner = self.layouts[index], index % 4
         return {
             "id": f"corner-{self.split}-{index + 1}",
-            "problem": f"Which digit is in the {_CORNERS[index % 4]} corner?",
-            "image": self.image(index),
-            "box": list(self.box(index % 4)),
-            "answer": str(self.digits[index, index % 4]),
+            "problem": f"Which digit is in the {list(_CORNERS)[corner]} corner?",
+            "image": self.draw(dict(zip(self.boxes, digits, strict=True)), "black"),
+            "box": list(self.boxes[corner]),
+            "answer": str(digits[corner]),
         }
 
 
 class CornerZooms(CornerDigit):
-    """Transcripts that zoom in on a corner and read it. The question names none, so they do not teach where to look."""
+    """Transcripts that zoom in on a corner and read it. The question names none, so they teach no place to look."""
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        sheet, box = self.image(index), self.box(index % 4)
-        call = {"name": "zoom", "arguments": {"box": [1000 * edge // self.side for edge in box]}}
+        record = super().__getitem__(index)
+        call = {"name": "zoom", "arguments": {"box": [1000 * edge // self.side for edge in record["box"]]}}
         turns = [
             ("user", "<image>Which digit is in the corner?"),
             ("assistant", f"<tool_call>{json.dumps(call)}</tool_call>"),
             ("tool", "<image>"),
-            ("assistant", str(self.digits[index, index % 4])),
+            ("assistant", record["answer"]),
         ]
         return {
-            "id": f"zoom-{self.split}-{index + 1}",
+            "id": record["id"],
             "messages": [{"role": role, "content": content} for role, content in turns],
-            "images": [sheet, sheet.crop(box)],
+            "images": [record["image"], record["image"].crop(record["box"])],
         }
