@@ -22,6 +22,7 @@ from mmrl import GRPO, Rollouts, advantages, credit, modules, objectives
 from mmrl.advantages import GroupAdvantage
 from mmrl.cli.trainer import TrainerCLI
 from mmrl.credit import TokenCredit
+from mmrl.credit.gae import GAE
 from mmrl.objectives import Aggregation, ClippedObjective, Correction, LossTerm, Objective, SequenceMean, TokenMean
 from mmrl.objectives.likelihood import CrossEntropy
 from mmrl.objectives.loss import Loss
@@ -55,8 +56,11 @@ def name_of(value):
 
 
 RULES, OBJECTIVES = classes(TokenCredit, credit), classes(Objective, objectives)
+# They need episodes or a critic: see environments/ and modules/test_ppo.py.
+ELSEWHERE = [credit.GiGPOCredit, credit.PhaseCredit, credit.ToolUseCredit, GAE]
+RULES = [cls for cls in RULES if cls not in ELSEWHERE]
 OBJECTIVES.remove(CrossEntropy)  # it is SFT's alone: see modules/test_sft.py
-METHODS = [cls for cls in classes(GRPO, modules) if not issubclass(cls, modules.Distill)]  # see distillation/
+METHODS = [cls for cls in classes(GRPO, modules) if not issubclass(cls, modules.Distill | modules.PPO)]
 OTHERS = [cls for base in (Aggregation, Correction, LossTerm) for cls in classes(base, objectives)]
 OTHERS.remove(objectives.RouterLoss)  # it has no value for a token, and needs experts: see policy/test_experts.py
 
@@ -249,6 +253,7 @@ LINES = [
     "--model.credit TEMPOCredit",
     "--model.credit TSPMOCredit",
     "--model.credit SGRPOCredit",
+    "--model.objective TurnRatio --model.aggregation TurnMean --model.passes 2",
 ]
 OPTIONS = {"group_size": 4, "max_new_tokens": 8, "temperature": 0.6, "learning_rate": 1e-3, "max_grad_norm": None}
 

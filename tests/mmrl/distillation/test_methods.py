@@ -52,7 +52,8 @@ def pairs():
 
 
 def test_the_page_has_a_line_for_every_method():
-    assert set(distillation.__all__) - {"Distillation"} <= set(re.findall(r"\w+", " ".join(LINES)))
+    by_turn = {"ADRSCredit", "AgentOPSDCredit", "OPIDCredit"}  # in tools.md
+    assert set(distillation.__all__) - {"Distillation"} - by_turn <= set(re.findall(r"\w+", " ".join(LINES)))
 
 
 @pytest.mark.parametrize("line", LINES, ids=lambda line: re.sub(r"--model\.?", "", line).strip()[:60])
@@ -85,7 +86,7 @@ def test_one_more_line_distils_only_the_tokens_that_depend_on_the_image(tiny, te
     assert relative_error(part.gradients[0], whole.gradients[0]) > 0.1
 
 
-RULES = [getattr(credit, name) for name in credit.__all__ if name not in ("TokenCredit", "CoRTCredit")]
+RULES = [getattr(credit, name) for name in credit.__all__ if name not in ("TokenCredit", "CoRTCredit", "ToolUseCredit")]
 
 
 @pytest.mark.filterwarnings("ignore")
