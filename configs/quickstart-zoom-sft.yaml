@@ -1,4 +1,4 @@
-# SmolVLM2-256M learns the form of a call, on a CPU. The transcripts zoom in on any corner, so they do not teach where
+# SmolVLM2-256M learns the form of a call, on a CPU. The transcripts zoom in at either end, so they do not teach where
 # to look: quickstart-zoom does.
 seed_everything: 0
 model:
@@ -13,7 +13,7 @@ model:
       - class_path: CropImage
         init_args: {name: zoom, argument: box}
     max_turns: 2
-    rewards: [NumberAnswer]  # for validation
+    rewards: [NumberAnswer]  # for mmrl test
     max_new_tokens: 64
     freeze_vision: true
     freeze_embeddings: true
@@ -22,14 +22,13 @@ model:
 data:
   class_path: mmrl.datamodules.ImageDataModule
   init_args:
-    train: builtin:corner-zooms@train
-    val: builtin:corner-digit@val
-    test: builtin:corner-digit@test
+    train: builtin:digit-row-zooms@train
+    test: builtin:digit-row@test
     system_prompt: You can zoom.  # it names the tool, so no schema is added
+    shuffle: false
     batch_size: 4
     val_batch_size: 50
     num_workers: 1
 trainer:
-  max_steps: 30
-  num_sanity_val_steps: 0
+  max_steps: 24
   default_root_dir: runs/quickstart-zoom-sft

@@ -13,14 +13,16 @@ model:
     max_new_tokens: 64
     freeze_vision: true
     freeze_embeddings: true
-    learning_rate: 1.0e-5
+    learning_rate: 4.0e-6
+    warmup_steps: 3
 data:
   class_path: mmrl.datamodules.ImageDataModule
   init_args:
-    train: builtin:corner-digit@train
-    val: builtin:corner-digit@val
-    test: builtin:corner-digit@test
+    train: builtin:digit-row@train
+    val: builtin:digit-row@val
+    test: builtin:digit-row@test
     system_prompt: You can zoom.  # it names the tool, so no schema is added
+    shuffle: false  # left and right take turns, so that no batch favours a side
     batch_size: 4
     val_batch_size: 50
     num_workers: 1

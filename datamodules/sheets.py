@@ -13,7 +13,6 @@ from mmrl.utils.errors import require
 Box = tuple[int, int, int, int]
 
 _SPLITS = {"train": slice(400, None), "val": slice(0, 100), "test": slice(100, 400)}
-_CORNERS = {"top left": (0, 0), "top right": (1, 0), "bottom left": (0, 1), "bottom right": (1, 1)}
 
 
 class Sheets:
@@ -65,35 +64,34 @@ class RedDigit(Sheets):
         }
 
 
-class CornerDigit(Sheets):
-    """A digit in each corner, of which one is asked for. At 256 pixels a sheet, they are about 2 pixels high."""
+class DigitRow(Sheets):
+    """Four digits in a row, of which the first or the last is asked for. At 256 pixels they are 2 pixels high."""
 
     side, square = 2000, 40
 
     def __init__(self, split: str) -> None:
         super().__init__(split, list(permutations(range(10), 4)))
-        far = self.side - self.square
-        self.boxes = [self.box(far * x, far * y) for x, y in _CORNERS.values()]
+        self.boxes = [self.box(left, 1000) for left in (200, 700, 1200, 1700)]
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        digits, corner = self.layouts[index], index % 4
+        digits, (end, place) = self.layouts[index], [("left", 0), ("right", -1)][index % 2]
         return {
-            "id": f"corner-{self.split}-{index + 1}",
-            "problem": f"Which digit is in the {list(_CORNERS)[corner]} corner?",
+            "id": f"row-{self.split}-{index + 1}",
+            "problem": f"Which digit is on the {end}?",
             "image": self.draw(dict(zip(self.boxes, digits, strict=True)), "black"),
-            "box": list(self.boxes[corner]),
-            "answer": str(digits[corner]),
+            "box": list(self.boxes[place]),
+            "answer": str(digits[place]),
         }
 
 
-class CornerZooms(CornerDigit):
-    """Transcripts that zoom in on a corner and read it. The question names none, so they teach no place to look."""
+class DigitRowZooms(DigitRow):
+    """Transcripts that zoom in on either end and read it. Their question names none, so they teach no place to look."""
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         record = super().__getitem__(index)
         call = {"name": "zoom", "arguments": {"box": [1000 * edge // self.side for edge in record["box"]]}}
         turns = [
-            ("user", "<image>Which digit is in the corner?"),
+            ("user", "<image>Which digit is on the side?"),
             ("assistant", f"<tool_call>{json.dumps(call)}</tool_call>"),
             ("tool", "<image>"),
             ("assistant", record["answer"]),

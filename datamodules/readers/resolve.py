@@ -10,7 +10,7 @@ from mmrl.utils.errors import ConfigError, RecordError, brief, require
 
 from ..digits import DigitOrder, Digits
 from ..layouts.fields import Columns
-from ..sheets import CornerDigit, CornerZooms, RedDigit
+from ..sheets import DigitRow, DigitRowZooms, RedDigit
 from .arrow import ArrowRecords
 from .csv_file import CsvRecords
 from .encoding import as_utf8
@@ -23,8 +23,8 @@ _BUILT_IN: dict[str, Any] = {
     "builtin:digits": Digits,
     "builtin:digit-order": DigitOrder,
     "builtin:red-digit": RedDigit,
-    "builtin:corner-digit": CornerDigit,
-    "builtin:corner-zooms": CornerZooms,
+    "builtin:digit-row": DigitRow,
+    "builtin:digit-row-zooms": DigitRowZooms,
 }
 _JSON = (".jsonl", ".ndjson", ".json")
 _FILE_TYPES = (*_JSON, ".parquet", ".arrow", ".csv", ".tsv")
