@@ -15,6 +15,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from mmrl.utils.errors import ConfigError, require
 
 _PARTS = ("--model", "--data", "--trainer")
+_TEACHER = "mmrl.Teacher"
 
 
 class ConfigParser(LightningArgumentParser):
@@ -28,6 +29,29 @@ class ConfigParser(LightningArgumentParser):
         with chdir(file.parent):  # where the files that it names are looked for
             parsed: Namespace = self.parse_string(text, file.name, ext_vars, env, defaults, **kwargs)
         return parsed
+
+    # jsonargparse gives each class's options to a parser of this type, with the earlier ones as the namespace.
+    # To it a teacher's name and a Teacher are two types, of which the later would replace the other.
+    def parse_args(self, args: Any = None, namespace: Any = None, **kwargs: Any) -> Any:
+        if args and str(args[0]).startswith("--teacher."):
+            namespace = _with_whole_teacher(namespace)
+        return super().parse_args(args, namespace=namespace, **kwargs)
+
+    def parse_object(self, obj: Any, namespace: Any = None, **kwargs: Any) -> Any:
+        if namespace is None or "teacher" not in obj:
+            return super().parse_object(obj, namespace=namespace, **kwargs)
+        earlier = namespace.clone().get("teacher")
+        parsed = super().parse_object(obj, namespace=_with_whole_teacher(namespace), **kwargs)
+        if isinstance(parsed.teacher, str) and isinstance(earlier, Namespace) and earlier.get("class_path") == _TEACHER:
+            earlier["init_args.model_name"], parsed.teacher = parsed.teacher, earlier
+        return parsed
+
+
+def _with_whole_teacher(options: Any) -> Any:
+    if options is not None and isinstance(options.get("teacher"), str):
+        options = options.clone()
+        options.teacher = Namespace(class_path=_TEACHER, init_args=Namespace(model_name=options.teacher))
+    return options
 
 
 def check_part_files(words: list[str]) -> None:

@@ -14,6 +14,10 @@ _NOISE = re.compile(r"Does not validate|Subtypes:|Errors:|Given value|Parser key
 _UNKNOWN_OPTION = re.compile(
     r"Option '(.+?)' is not accepted|not accept option '(.+?)'|unrecognized arguments: -*([^\s=]+)"
 )
+_METHOD_OPTIONS = (
+    "A method's options follow its class, as in --model.method TeacherDivergence --model.method.top_k 32. "
+    "`--model.method.help CLASS` lists them."
+)
 _ROOTS = {"model": LightningModule, "data": LightningDataModule, "trainer": Trainer}
 
 
@@ -22,8 +26,12 @@ def one_line(report: str) -> str:
     keys = [key.removeprefix("init_args.") for key in re.findall(r'Parser key "(.+?)"', report)]
     if unknown := _UNKNOWN_OPTION.search(report):
         option = ".".join([*keys, next(name for name in unknown.groups() if name)])
+        if option.startswith("model.method."):
+            return f"There is no option {option} here. {_METHOD_OPTIONS}"
         return f"There is no option {option}.{_nearest_option(option)} `mmrl fit --help` shows how to list them."
     if unknown := re.search(r"Expected a dot import path string: (.+)", report):
+        if keys == ["model", "method"] and unknown[1] in ("sampled", "forward_kl", "reverse_kl", "jsd"):
+            return f"--model.method {unknown[1]} takes no options. {_METHOD_OPTIONS}"
         near = suggestion(unknown[1], (cls.__name__ for cls in _classes()))
         return f"{'.'.join(keys)}: there is no class {unknown[1]}.{near} Give a class of your own as module.Class."
     if missing := re.search(r"arguments are required: (.+)", report):

@@ -70,10 +70,22 @@ def test_a_line_of_the_page_trains_alike_in_any_micro_batches(tiny, terse, teach
 
 
 @pytest.mark.parametrize("order", [1, -1])
-def test_a_teachers_name_and_its_options_on_one_command_line_are_both_kept(order):
+@pytest.mark.parametrize("in_file", [False, True])
+def test_a_teachers_name_and_its_options_on_one_command_line_are_both_kept(order, in_file, tmp_path):
     given = [["--model.teacher", "some/model"], ["--model.teacher.crop", "true"]][::order]
+    if in_file:
+        teacher = "some/model" if order == 1 else {"crop": True}
+        (tmp_path / "a.yaml").write_text(json.dumps({"model": {"init_args": {"teacher": teacher}}}))
+        given[0] = ["--config", str(tmp_path / "a.yaml")]
     teacher = TrainerCLI(None, ["--model", "Distill", "--model.model_name", "x", *given[0], *given[1]]).model.teacher
     assert (teacher.model_name, teacher.crop) == ("some/model", True)
+
+
+@pytest.mark.parametrize("form", [[], ["--model.method", "jsd"]])
+def test_an_option_of_a_method_asks_for_its_class(mmrl, form):
+    status, printed = mmrl("fit", "--model", "Distill", *form, "--model.method.top_k", 5)
+    assert status == 1
+    assert "--model.method TeacherDivergence" in printed
 
 
 @pytest.mark.parametrize("method", ["sampled", "reverse_kl"])
