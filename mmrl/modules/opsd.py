@@ -4,7 +4,7 @@ from typing import Any
 
 from mmrl.distillation import Distillation
 from mmrl.modules.distill import Distill, Form
-from mmrl.teachers import Teacher
+from mmrl.teachers.teacher import Teacher, as_teacher
 
 _HINT = "Here is a reference solution:\n{{ solution | default(answer) }}\nNow solve the problem in your own words."
 
@@ -14,7 +14,7 @@ class OPSD(Distill):
 
     Args:
         model_name: A Hub id, a model's folder, a PEFT folder or an mmrl checkpoint. In Python, also a loaded model.
-        teacher: Default: the starting model, with the record's ``solution``, or else its answer, as a hint.
+        teacher: Default: the starting model. Without a hint of its own, it reads the record's ``solution`` or answer.
         method: As in ``Distill``.
         temperature: For sampling in training, and for every pass that scores those samples.
         max_new_tokens: A completion is truncated at this length.
@@ -32,7 +32,7 @@ class OPSD(Distill):
     ) -> None:
         super().__init__(
             model_name,
-            teacher=teacher or Teacher(hint=_HINT),
+            teacher=as_teacher(Teacher() if teacher is None else teacher).with_defaults(Teacher(hint=_HINT)),
             method=method,
             temperature=temperature,
             max_new_tokens=max_new_tokens,

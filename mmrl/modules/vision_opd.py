@@ -4,7 +4,9 @@ from typing import Any
 
 from mmrl.distillation import Distillation, TeacherDivergence
 from mmrl.modules.distill import Distill, Form
-from mmrl.teachers import Teacher
+from mmrl.teachers.teacher import Teacher, as_teacher
+
+_TEACHER = Teacher(ema_decay=0.95, crop=True)
 
 
 class VisionOPD(Distill):
@@ -12,7 +14,7 @@ class VisionOPD(Distill):
 
     Args:
         model_name: A Hub id, a model's folder, a PEFT folder or an mmrl checkpoint. In Python, also a loaded model.
-        teacher: Default: a moving average with a decay of 0.95, which sees the record's ``crop``.
+        teacher: Unless it says otherwise, a moving average with a decay of 0.95, which sees the record's ``crop``.
         method: Default: the Jensen-Shannon divergence on the policy's top 100 and a tail, with a ratio cap of 2.
         group_size: Completions per prompt.
     """
@@ -28,7 +30,7 @@ class VisionOPD(Distill):
     ) -> None:
         super().__init__(
             model_name,
-            teacher=teacher or Teacher(ema_decay=0.95, crop=True),
+            teacher=as_teacher(Teacher() if teacher is None else teacher).with_defaults(_TEACHER),
             method=method or TeacherDivergence(0.5, top_k=100, support="student", ratio_cap=2.0),
             group_size=group_size,
             **kwargs,

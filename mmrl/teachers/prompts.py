@@ -22,7 +22,7 @@ from mmrl.utils.errors import RecordError, require
 def view_of(teacher: Teacher) -> str | None:
     """The same for teachers whose prompts differ in their hints at most. None is the policy's own prompt."""
     own = ("model_name", "revision", "processor_kwargs", "chat_template_kwargs", "crop", "num_frames", "max_pixels")
-    settings = [getattr(teacher, name) for name in own]
+    settings = [getattr(teacher, name) or None for name in own]
     return repr(settings) if any(settings) else None
 
 

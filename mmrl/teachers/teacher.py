@@ -22,7 +22,7 @@ class Teacher(KeepsArguments):
         ema_decay: Or a moving average of the policy, which keeps this share of itself after each rollout.
         processor_kwargs: Settings over the policy's, such as a higher resolution. null takes one out.
         chat_template_kwargs: Likewise, variables for the chat template.
-        crop: Show the record's ``crop`` in the place of its first image.
+        crop: Show the record's ``crop`` in the place of its first image. Default: only under VisionOPD.
         num_frames: Frames to take from each video, in the place of the DataModule's.
         max_pixels: The most pixels in a frame, in the place of the DataModule's.
         hint: Jinja for text that follows the question. It gets the record's columns, ``answer``, ``completion``, and
@@ -42,7 +42,7 @@ class Teacher(KeepsArguments):
         ema_decay: float | None = None,
         processor_kwargs: dict[str, Any] | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
-        crop: bool = False,
+        crop: bool | None = None,
         num_frames: int | None = None,
         max_pixels: int | None = None,
         hint: str | None = None,
@@ -101,6 +101,15 @@ class Teacher(KeepsArguments):
         vars(other).update(changes, name=name)
         return other
 
+    def with_defaults(self, default: "Teacher") -> Self:
+        """A copy that has the default's weights, crop and hint, wherever it names none of its own."""
+        return self.named(
+            self.name,
+            ema_decay=self.ema_decay or (None if self.model_name or self.sync_steps else default.ema_decay),
+            crop=default.crop if self.crop is None else self.crop,
+            hint=self.hint or default.hint,
+        )
+
     def with_model(self, name: str, model_name: str) -> "Teacher":
         """Another model, with this teacher's view."""
         own = Teacher(model_name) if isinstance(self, RoutedTeacher) else self
@@ -129,6 +138,9 @@ class RoutedTeacher(Teacher):
     @property
     def members(self) -> list[Teacher]:
         return list(self.teachers.values())
+
+    def with_defaults(self, default: Teacher) -> Self:
+        return self.named(self.name, teachers={key: each.with_defaults(default) for key, each in self.teachers.items()})
 
     def member_for(self, sample: Sample) -> Teacher:
         value = sample.columns.get(self.column)

@@ -218,6 +218,18 @@ def test_the_starting_model_teaches_with_the_solution_and_never_changes(tiny):
     assert_scores(module, rollouts, tiny(), lambda each: (hinted(each, hint), each.images), temperature=1.1)
 
 
+def test_an_option_of_the_teacher_leaves_the_methods_other_defaults():
+    def of(teacher):
+        found = VisionOPD("x", teacher=teacher).teacher.members[0]
+        return found.ema_decay, found.crop
+
+    assert of(Teacher(max_prompt_tokens=9)) == of(None) == (0.95, True)
+    assert of("other") == of(RoutedTeacher({"a": Teacher(sync_steps=2)})) == (None, True)
+    assert of(Teacher(ema_decay=0.5, crop=False)) == (0.5, False)
+    assert "solution" in OPSD("x", teacher=Teacher(ema_decay=0.999)).teacher.hint.variables
+    assert OPSD("x", teacher=Teacher(hint="Hm.")).teacher.hint.template == "Hm."
+
+
 def test_only_correct_completions_are_distilled_and_count_in_the_divisor(tiny, other):
     seen = distil(tiny(), teacher=Teacher(other, completions="correct"), method="sampled", group_size=8)
     rollouts = seen.rollouts[0]
