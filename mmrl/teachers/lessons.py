@@ -50,13 +50,14 @@ class Lesson:
         self.too_long = 0
         self.warnings: dict[str, str] = {}
         self._own, self._name, self._keys = own, teacher.name, keys_of(own)
-        room = context - max(own.read_lengths(), default=0) if context else torch.inf
-        limit = min(member.max_prompt_tokens or torch.inf, room)
+        read = own.read_lengths()
         prompts: list[Prompt] = []
         self._copies: list[list[int]] = []
         group = []
         for prompt, rows in self._prompts(teacher, member, adapter):
-            if len(prompt) > limit:
+            # By its own completions alone, so that the rest of the batch and the number of ranks do not matter.
+            room = context - max(read[each[0]] for each in rows) if context else torch.inf
+            if len(prompt) > (limit := min(member.max_prompt_tokens or torch.inf, room)):
                 self.too_long += sum(map(len, rows))
                 self.warnings["too long"] = (
                     f"{prompt.sample.where}: the teacher's prompt has {len(prompt)} tokens, over its limit of {limit}. "

@@ -17,6 +17,7 @@ from mmrl.policy import vocabulary
 from mmrl.rewards import BoxIoU, Completion
 from mmrl.teachers import RoutedTeacher
 from mmrl.teachers.hints import Hint
+from mmrl.teachers.lessons import Lesson
 from tests.datamodules.clips import write_clip
 from tests.helpers import Recorder, fit, flat, make_policy, make_trainer, picture, relative_error, sample, write_jsonl
 from tests.mmrl.teachers.models import build, data, distil, plain_logp, records, rows_of, save_teacher
@@ -293,6 +294,15 @@ def test_a_teachers_prompt_that_is_too_long_is_skipped_and_counted(tiny):
     with pytest.warns(UserWarning, match=r"No picture.*has \d+ tokens, over its limit of 2043.*never truncated"):
         seen = distil(tiny(), samples=samples, teacher=Teacher(hint="{{ why }}"))
     assert (seen.metrics[0]["train/teacher_too_long"], seen.metrics[0]["train/teacher_share"]) == (2, 0.75)
+
+
+def test_another_records_long_completion_takes_no_teacher_away(tiny):
+    module = build(tiny(), teacher=Teacher(), group_size=1, min_new_tokens=5)
+    own = fit(module, data=data()).rollouts[0]
+    longest = max(range(len(own)), key=lambda row: len(own.prompts[row]))
+    own.completion_mask[longest, 1:] = False
+    lesson = Lesson(own, module.teacher, module.teacher, module.preparer.adapter, len(own.prompts[longest]) + 1)
+    assert any(prompt is own.prompts[longest] for prompt in lesson.rollouts.prompts)
 
 
 def test_a_crop_on_a_grounding_task(tiny):
