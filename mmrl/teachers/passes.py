@@ -78,13 +78,17 @@ class Scorer:
 
     def distribution(self, policy: Policy, sampling: Sampling) -> Callable[[Kept, Bool[Tensor, "token"]], Logp]:
         """Gives the log-probs of a few tokens. Those outside a top k that was kept are impossible."""
-        return partial(self._from_states, policy, sampling, self.head) if self.keeps_states else self._from_top
+        if self.keeps_states:
+            return partial(self._from_states, policy, sampling, self.head)
+        return partial(self._from_top, policy, sampling)
 
     def _from_states(self, policy: Policy, sampling: Sampling, head: list[Tensor], kept: Kept, may_end: Tensor) -> Logp:
         return self._normalised(linear(kept, *head), may_end, policy, sampling)
 
-    def _from_top(self, kept: Kept, may_end: Tensor) -> Logp:
+    def _from_top(self, policy: Policy, sampling: Sampling, kept: Kept, may_end: Tensor) -> Logp:
         logp, ids = kept.chunk(2, dim=1)
+        if not sampling.recorded:  # a server bans nothing. These stay in the top k, with no probability.
+            logp = logp.masked_fill(torch.isin(ids.long(), policy.vocabulary.banned_ids), BANNED_LOGIT / 2)
         return logp.new_full((len(kept), self.alignment.width), BANNED_LOGIT).scatter_(1, ids.long(), logp)
 
     def _normalised(self, logits: Tensor, may_end: Tensor, policy: Policy, sampling: Sampling) -> Logp:

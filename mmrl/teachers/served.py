@@ -64,6 +64,7 @@ class ServedTeacher:
 
     def read(self, part: Rollouts) -> tuple[Float[Tensor, "token"], Kept]:
         """As ``Scorer.read``."""
+        require(not any(part.inserts), f"A teacher behind a server scores one turn. Use records of one, {_LOAD_IT}.")
         dtype, rows = getattr(torch, self._engine["dtype"]), []
         with ThreadPoolExecutor(MOST_CONNECTIONS) as pool:
             for index, ids, length in zip(

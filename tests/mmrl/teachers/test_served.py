@@ -12,9 +12,14 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from mmrl import MMRLError, Teacher
-from mmrl.distillation import AOPD
+from mmrl.distillation import AOPD, TeacherDivergence
+from mmrl.records.rollouts import Sampling
 from mmrl.samplers.vllm.worker import model_kind
-from tests.helpers import relative_error, sample
+from mmrl.signals.teacher import TeacherDistribution
+from mmrl.teachers.alignment import Alignment
+from mmrl.teachers.passes import Scorer
+from mmrl.teachers.served import ServedTeacher
+from tests.helpers import make_policy, relative_error, sample
 from tests.mmrl.teachers.models import distil, save_teacher
 
 
@@ -58,6 +63,24 @@ def test_it_teaches_as_the_loaded_model_does(tiny, served, method):
         for each in (url, None)
     )
     assert relative_error(there.gradients[0], here.gradients[0]) < 1e-4
+
+
+@pytest.mark.parametrize("beta", [0, 1])
+def test_a_banned_token_among_its_likeliest_adds_nothing(tiny, beta):
+    policy = make_policy(tiny())
+    scorer = Scorer(Alignment(policy.adapter, policy.adapter, None), TeacherDistribution(top_k=2))
+    kept, may_end = torch.tensor([[-1.0, -2.0, 50, policy.vocabulary.banned_ids[0]]]), torch.tensor([True])
+    p = policy.vocabulary(torch.zeros(1, scorer.alignment.width), may_end, 1)
+    q = scorer.distribution(policy, Sampling())(kept, may_end)
+    both, first = (TeacherDivergence(beta, top_k=k, rest="drop").signal.compare(None, p, q) for k in (2, 1))
+    torch.testing.assert_close(both, first)
+
+
+def test_it_refuses_a_transcript_whose_other_turns_it_would_not_see(tiny, served):
+    adapter = make_policy(tiny("llama")).adapter
+    teacher = ServedTeacher(served[1], adapter, Alignment(adapter, adapter, None), None)
+    with pytest.raises(MMRLError, match="scores one turn"):
+        teacher.read(SimpleNamespace(inserts=[(object(),)]))
 
 
 @pytest.mark.parametrize(
