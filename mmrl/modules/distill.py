@@ -47,6 +47,11 @@ class Distill(GRPO):
     ) -> None:
         self.method = method = _as_method(method)
         teacher, rules, terms = teacher and as_teacher(teacher), as_list(credit), list(loss_terms or [])
+        require(
+            not (use_rewards and "replaces_advantage" in traits_of(method)),
+            f"{type(method).__name__} reads the rewards itself and replaces their advantage, so use_rewards would have "
+            "no effect. Take --model.use_rewards out.",
+        )
         if not use_rewards:
             _reject_what_needs_a_reward([*rules, *filter(None, [objective, aggregation])], kwargs)
             kwargs["advantage"] = ConstantAdvantage(float(isinstance(method, LossTerm)))

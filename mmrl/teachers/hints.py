@@ -76,7 +76,9 @@ class Hint:
         for each in group:
             siblings = [text for text in others if text != each.text or sum(c.text == text for c in group) > 1]
             sibling = siblings[self.wrong_sibling or 0 :][:1]
-            texts.append(self._render(each.sample, {"completion": each.text, "sibling": "".join(sibling)}))
+            text = self._render(each.sample, {"completion": each.text, "sibling": "".join(sibling)})
+            # What a template falls back on, such as the solution, stands for a right sibling alone.
+            texts.append(text if sibling or self.wrong_sibling is None else None)
         return texts
 
     def _candidates(self, group: Sequence[Completion], correct: Sequence[bool]) -> set[str]:

@@ -1,5 +1,6 @@
 """The teachers of one run: their models, and what they make of each rollout."""
 
+import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -33,6 +34,8 @@ from mmrl.utils.errors import ConfigError
 
 # Gives the reference model, or else the policy, ready for passes without gradient.
 Running = Callable[[bool], AbstractContextManager[Policy]]
+
+_OWN_OPTION = re.compile(r"--model\.(?=model_name|revision|processor_kwargs|chat_template_kwargs)")
 
 
 @dataclass
@@ -225,5 +228,5 @@ def _open(member: Teacher, origin: Origin, adapter: Adapter) -> tuple[Origin, Ad
         found = replace(found, **merged)
         own = load_adapter(found)
     except ConfigError as error:
-        raise ConfigError(f"The teacher: {str(error).replace('--model.', '--model.teacher.')}") from error
+        raise ConfigError(f"The teacher: {_OWN_OPTION.sub('--model.teacher.', str(error))}") from error
     return found, own, Alignment(adapter, own, member.model_name)

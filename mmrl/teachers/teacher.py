@@ -53,6 +53,7 @@ class Teacher(KeepsArguments):
         at_least_one(
             sync_steps=sync_steps, num_frames=num_frames, max_pixels=max_pixels, max_prompt_tokens=max_prompt_tokens
         )
+        require(model_name != "", "The teacher's model_name is empty. Give a Hub id or a folder.")
         require(ema_decay is None or 0 < ema_decay < 1, f"ema_decay must be between 0 and 1, got {ema_decay}.")
         require(
             [model_name, sync_steps, ema_decay].count(None) >= 2,
@@ -134,13 +135,18 @@ class RoutedTeacher(Teacher):
             bool(teachers) and not any(isinstance(each, RoutedTeacher) for each in self.teachers.values()),
             "RoutedTeacher needs a model for each domain, as in teachers: {math: MODEL, charts: MODEL}.",
         )
+        for name in ("ema_decay", "sync_steps"):
+            require(
+                len({getattr(each, name) for each in self.members} - {None, 1}) < 2,
+                f"RoutedTeacher's teachers share one copy of the policy for {name}. Give them the same value.",
+            )
 
     @property
     def members(self) -> list[Teacher]:
         return list(self.teachers.values())
 
     def with_defaults(self, default: Teacher) -> Self:
-        return self.named(self.name, teachers={key: each.with_defaults(default) for key, each in self.teachers.items()})
+        return type(self)({key: each.with_defaults(default) for key, each in self.teachers.items()}, self.column)
 
     def member_for(self, sample: Sample) -> Teacher:
         value = sample.columns.get(self.column)

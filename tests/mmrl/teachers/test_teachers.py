@@ -12,12 +12,13 @@ from mmrl.datamodules import ImageDataModule, VideoDataModule
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mmrl import GRPO, OPSD, MMRLError, Teacher, VisionOPD
-from mmrl.distillation import RLCSDCredit, TeacherDivergence
+from mmrl.distillation import SCOPE, RLCSDCredit, TeacherDivergence
 from mmrl.policy import vocabulary
 from mmrl.rewards import BoxIoU, Completion
 from mmrl.teachers import RoutedTeacher
 from mmrl.teachers.hints import Hint
 from mmrl.teachers.lessons import Lesson
+from mmrl.utils.errors import ConfigError
 from tests.datamodules.clips import write_clip
 from tests.helpers import Recorder, fit, flat, make_policy, make_trainer, picture, relative_error, sample, write_jsonl
 from tests.mmrl.teachers.models import build, data, distil, plain_logp, records, rows_of, save_teacher
@@ -174,6 +175,20 @@ def test_each_domain_has_its_teacher(tiny, other):
         distil(tiny(), samples=samples, teacher=RoutedTeacher({"a": other}))
 
 
+def test_domains_cannot_have_two_moving_averages():
+    with pytest.raises(MMRLError, match="share one copy of the policy for ema_decay"):
+        RoutedTeacher({"a": Teacher(ema_decay=0.9), "b": Teacher(ema_decay=0.99)})
+
+
+def test_a_teacher_that_needs_trust_names_the_option_that_exists(tiny, monkeypatch):
+    def refuse(origin):
+        raise ConfigError("Set --model.trust_remote_code true, or change --model.model_name.")
+
+    monkeypatch.setattr("mmrl.teachers.roster.load_adapter", refuse)
+    with pytest.raises(MMRLError, match=r"--model\.trust_remote_code.*--model\.teacher\.model_name"):
+        distil(tiny(), teacher=tiny())
+
+
 class Weights(Recorder):
     def on_train_epoch_start(self, trainer, module):
         if not trainer.global_step:
@@ -246,6 +261,8 @@ def test_a_sibling_is_never_the_completion_itself_and_a_wrong_one_holds_an_answe
     wrong = zip(*(hint.with_wrong_sibling(number)(group, correct, 0) for number in range(4)), strict=True)
     for own, hints in zip(texts, wrong, strict=True):
         assert sorted(filter(None, hints)) == sorted({"two", "three", "five"} - {own})
+    hint = Hint("{{ sibling | default('solution') }}", None)
+    assert (hint(group, correct, 0)[0], hint.with_wrong_sibling(3)(group, correct, 0)) == ("solution", [None] * 5)
 
 
 def test_a_users_function_gives_each_completion_its_hint(tiny, tmp_path):
@@ -327,6 +344,8 @@ def test_a_crop_on_a_grounding_task(tiny):
         ({"teacher": Teacher(processor_kwargs={"sise": 1})}, "--model.teacher.processor_kwargs"),
         ({"cls": GRPO, "teacher": Teacher(), "credit": RLCSDCredit()}, "Put {{ sibling }}"),
         ({"teacher": Teacher(), "dynamic_sampling": True}, "dynamic_sampling would act on the rewards"),
+        ({"teacher": ""}, "model_name is empty"),
+        ({"teacher": Teacher(), "method": SCOPE(), "use_rewards": True}, "use_rewards would have no effect"),
     ],
 )
 def test_what_cannot_work_is_named(tiny, options, message):
