@@ -12,11 +12,13 @@ from mmrl.datamodules import ImageDataModule, VideoDataModule
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mmrl import GRPO, OPSD, MMRLError, Teacher, VisionOPD
-from mmrl.distillation import RLCSDCredit, TeacherDivergence
+from mmrl.distillation import SCOPE, RLCSDCredit, TeacherDivergence
 from mmrl.policy import vocabulary
 from mmrl.rewards import BoxIoU, Completion
 from mmrl.teachers import RoutedTeacher
 from mmrl.teachers.hints import Hint
+from mmrl.teachers.lessons import Lesson
+from mmrl.utils.errors import ConfigError
 from tests.datamodules.clips import write_clip
 from tests.helpers import Recorder, fit, flat, make_policy, make_trainer, picture, relative_error, sample, write_jsonl
 from tests.mmrl.teachers.models import build, data, distil, plain_logp, records, rows_of, save_teacher
@@ -173,6 +175,20 @@ def test_each_domain_has_its_teacher(tiny, other):
         distil(tiny(), samples=samples, teacher=RoutedTeacher({"a": other}))
 
 
+def test_domains_cannot_have_two_moving_averages():
+    with pytest.raises(MMRLError, match="share one copy of the policy for ema_decay"):
+        RoutedTeacher({"a": Teacher(ema_decay=0.9), "b": Teacher(ema_decay=0.99)})
+
+
+def test_a_teacher_that_needs_trust_names_the_option_that_exists(tiny, monkeypatch):
+    def refuse(origin):
+        raise ConfigError("Set --model.trust_remote_code true, or change --model.model_name.")
+
+    monkeypatch.setattr("mmrl.teachers.roster.load_adapter", refuse)
+    with pytest.raises(MMRLError, match=r"--model\.trust_remote_code.*--model\.teacher\.model_name"):
+        distil(tiny(), teacher=tiny())
+
+
 class Weights(Recorder):
     def on_train_epoch_start(self, trainer, module):
         if not trainer.global_step:
@@ -218,6 +234,18 @@ def test_the_starting_model_teaches_with_the_solution_and_never_changes(tiny):
     assert_scores(module, rollouts, tiny(), lambda each: (hinted(each, hint), each.images), temperature=1.1)
 
 
+def test_an_option_of_the_teacher_leaves_the_methods_other_defaults():
+    def of(teacher):
+        found = VisionOPD("x", teacher=teacher).teacher.members[0]
+        return found.ema_decay, found.crop
+
+    assert of(Teacher(max_prompt_tokens=9)) == of(None) == (0.95, True)
+    assert of("other") == of(RoutedTeacher({"a": Teacher(sync_steps=2)})) == (None, True)
+    assert of(Teacher(ema_decay=0.5, crop=False)) == (0.5, False)
+    assert "solution" in OPSD("x", teacher=Teacher(ema_decay=0.999)).teacher.hint.variables
+    assert OPSD("x", teacher=Teacher(hint="Hm.")).teacher.hint.template == "Hm."
+
+
 def test_only_correct_completions_are_distilled_and_count_in_the_divisor(tiny, other):
     seen = distil(tiny(), teacher=Teacher(other, completions="correct"), method="sampled", group_size=8)
     rollouts = seen.rollouts[0]
@@ -233,6 +261,8 @@ def test_a_sibling_is_never_the_completion_itself_and_a_wrong_one_holds_an_answe
     wrong = zip(*(hint.with_wrong_sibling(number)(group, correct, 0) for number in range(4)), strict=True)
     for own, hints in zip(texts, wrong, strict=True):
         assert sorted(filter(None, hints)) == sorted({"two", "three", "five"} - {own})
+    hint = Hint("{{ sibling | default('solution') }}", None)
+    assert (hint(group, correct, 0)[0], hint.with_wrong_sibling(3)(group, correct, 0)) == ("solution", [None] * 5)
 
 
 def test_a_users_function_gives_each_completion_its_hint(tiny, tmp_path):
@@ -283,6 +313,15 @@ def test_a_teachers_prompt_that_is_too_long_is_skipped_and_counted(tiny):
     assert (seen.metrics[0]["train/teacher_too_long"], seen.metrics[0]["train/teacher_share"]) == (2, 0.75)
 
 
+def test_another_records_long_completion_takes_no_teacher_away(tiny):
+    module = build(tiny(), teacher=Teacher(), group_size=1, min_new_tokens=5)
+    own = fit(module, data=data()).rollouts[0]
+    longest = max(range(len(own)), key=lambda row: len(own.prompts[row]))
+    own.completion_mask[longest, 1:] = False
+    lesson = Lesson(own, module.teacher, module.teacher, module.preparer.adapter, len(own.prompts[longest]) + 1)
+    assert any(prompt is own.prompts[longest] for prompt in lesson.rollouts.prompts)
+
+
 def test_a_crop_on_a_grounding_task(tiny):
     samples = [replace(each, answer="[1, 2, 30, 40]") for each in records(crop=[[0, 0, 40, 40]] * 4)]
     with pytest.raises(MMRLError, match=r"grounding task.*crop every box is elsewhere"):
@@ -305,6 +344,8 @@ def test_a_crop_on_a_grounding_task(tiny):
         ({"teacher": Teacher(processor_kwargs={"sise": 1})}, "--model.teacher.processor_kwargs"),
         ({"cls": GRPO, "teacher": Teacher(), "credit": RLCSDCredit()}, "Put {{ sibling }}"),
         ({"teacher": Teacher(), "dynamic_sampling": True}, "dynamic_sampling would act on the rewards"),
+        ({"teacher": ""}, "model_name is empty"),
+        ({"teacher": Teacher(), "method": SCOPE(), "use_rewards": True}, "use_rewards would have no effect"),
     ],
 )
 def test_what_cannot_work_is_named(tiny, options, message):
