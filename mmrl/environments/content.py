@@ -12,19 +12,21 @@ from mmrl.records.clip import Clip
 from mmrl.records.prompt import Readers
 
 _RESPONSE_KEYS = ("image", "video", "text", "observation")
+_LONGEST_TOKEN = 256
 
 
 @dataclass
 class Content:
-    """Gathers the media of some messages, in order."""
+    """Gathers the media of some messages, in order. Text far over ``tokens`` is cut short, and is still over it."""
 
     readers: Readers
+    tokens: int
     images: list[Image] = field(default_factory=list)
     clips: list[Clip] = field(default_factory=list)
 
     def parts(self, content: Any) -> list[dict[str, str]]:
         """A list that has media or parts in it is read item by item. Anything else becomes its text, as in TRL."""
-        listed = isinstance(content, list) and any(map(_is_part, content))
+        listed = isinstance(content, list | tuple) and any(map(_is_part, content))
         return [self._part(each) for each in (content if listed else [content])]
 
     def _part(self, item: Any) -> dict[str, str]:
@@ -36,7 +38,7 @@ class Content:
         if kind == "video" or isinstance(item, Clip):
             self.clips.append(item if isinstance(item, Clip) else self.readers.clip(item))
             return {"type": "video"}
-        return text_part(str(item))
+        return text_part(str(item)[: (self.tokens + 1) * _LONGEST_TOKEN])
 
 
 def _is_part(item: Any) -> bool:

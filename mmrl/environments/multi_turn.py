@@ -84,7 +84,7 @@ class MultiTurn:
         jobs = []
         for group in groups:
             media = Media(group[0].prompt, self.conversation.adapter.cell)
-            opening = partial(self._opening, group[0].prompt)
+            opening = partial(self._opening, group[0].prompt, group[0].rules.sampling)
             jobs.append(
                 [Job(partial(self._begin, play, media._for_episode()), self.timeout, opening) for play in group]
             )
@@ -104,10 +104,10 @@ class MultiTurn:
         play.environment = self.environments.make(conversation.environment_of(sample), conversation.tools_of(sample))
         return play.environment.reset(media)
 
-    def _opening(self, prompt: Prompt, given: Any) -> Insert | None:
+    def _opening(self, prompt: Prompt, sampling: Sampling, given: Any) -> Insert | None:
         if given is None or given in ("", []):
             return None
-        content = Content(prompt.readers)
+        content = Content(prompt.readers, sampling.observation_tokens)
         parts = content.parts(given)
         return workers().submit(self.conversation.opening, prompt, parts, content.images, content.clips).result()[1]
 
@@ -122,7 +122,7 @@ class MultiTurn:
         jobs = [
             (p, p.environment, Job(partial(close, p.environment, bool(p.fault)), self.timeout))
             for p in plays
-            if p.environment
+            if p.environment is not None
         ]
         for play, environment, job in jobs:
             play.episode.reward = play.result(job)

@@ -36,7 +36,7 @@ class TRLEnvironment(ToolCalling):
 
     def reset(self, media: Media) -> Any:
         super().reset(media)
-        record = {"prompt": media.sample.messages} | deepcopy(media.sample.columns)
+        record = deepcopy({"prompt": media.sample.messages} | media.sample.columns)
         if images := _images(media):  # the record's column may have had either name
             named = inspect.signature(self.instance.reset).parameters
             takes_any = any(each.kind is each.VAR_KEYWORD for each in named.values())

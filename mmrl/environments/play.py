@@ -78,7 +78,10 @@ class Play:
         return observation, workers().submit(self._prepared, observation).result() if shown else None
 
     def _prepared(self, observation: Any) -> tuple[Insert, list[Message]]:
-        conversation, content = self.rules.conversation, Content(self.prompt.readers)
+        conversation, content = (
+            self.rules.conversation,
+            Content(self.prompt.readers, self.rules.sampling.observation_tokens),
+        )
         messages = [{**each, "content": content.parts(each["content"])} for each in observation.messages()]
         if isinstance(observation, Markup):
             insert = conversation.markup(observation.content[0], content.images, self.prompt)
@@ -142,10 +145,13 @@ class Play:
 
 def _checked(found: Any) -> Observation | None:
     """Bare content stands for an observation of it."""
-    observation = found if found is None or isinstance(found, Observation) else Observation(found)
-    if observation is not None and not abs(float(observation.reward)) < float("inf"):
-        raise ValueError(f"an observation's reward is {observation.reward}")
-    return observation
+    if found is None:
+        return None
+    observation = found if isinstance(found, Observation) else Observation(found)
+    if not abs(reward := float(observation.reward)) < float("inf"):
+        raise ValueError(f"an observation's reward is {reward}")
+    state = None if observation.state is None else str(observation.state)
+    return replace(observation, reward=reward, done=bool(observation.done), state=state)
 
 
 def _plain(parts: list[dict[str, str]]) -> Any:

@@ -1,6 +1,7 @@
 """The environment in which a model calls tools, and the tools that a user's functions make."""
 
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from typing import Any
 
 from transformers.utils import get_json_schema
@@ -63,11 +64,11 @@ class ToolCalling(Environment):
         try:
             if call.error or call.name not in self.tools:
                 raise ToolError(call.error or f"There is no tool {call.name!r:.80}. Use {' or '.join(self.tools)}.")
-            result = as_observation(awaited(self.tools[call.name](call.arguments, self.media)))
+            result = as_observation(awaited(self.tools[call.name](deepcopy(call.arguments), self.media)))
         except _OUTAGES:
             raise
         except Exception as error:
             call.error = str(error)[:_LONGEST_ERROR] or type(error).__name__
             return Observation({"error": call.error})
-        call.region = result.region
+        call.region = None if result.region is None else tuple(map(float, result.region))
         return result

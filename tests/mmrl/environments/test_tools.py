@@ -17,8 +17,10 @@ from mmrl import GRPO, MMRLError
 from mmrl.credit import DropTruncatedCredit
 from mmrl.environments import CropImage, Environment, Observation, SampleFrames, multi_turn
 from mmrl.environments.calls import calls_in
+from mmrl.environments.content import Content
 from mmrl.policy.conversation import Conversation
 from mmrl.policy.loading import load_adapter
+from mmrl.records.prompt import Readers
 from mmrl.rewards import FunctionReward, Score, Span
 from mmrl.sources import Sampled
 from tests.datamodules.clips import numbers, write_clip
@@ -140,6 +142,8 @@ def test_an_episode_keeps_within_the_models_context(tiny):
     def flood() -> str:
         """Says much."""
         return "a" * 900
+
+    assert len(Content(Readers(), 9).parts("a" * 10**6)[0]["text"]) < 10**4
 
     rollouts = play(tiny(), [call("flood")] * 5, tools=[flood]).rollouts[0]
     assert (rollouts.episodes[0].end, len(rollouts.inserts[0])) == ("tokens", 1)
@@ -326,3 +330,22 @@ def test_a_gap_in_a_sources_mask_is_refused(tiny):
 
     with pytest.raises(MMRLError, match="Gapped left a gap in completion_mask"):
         play(tiny(), ["abc"], source=Gapped())
+
+
+def test_odd_arguments_and_results_leave_an_episode_that_is_plain_json(tiny):
+    def odd(items: list) -> Observation:
+        """Changes what it is given.
+
+        Args:
+            items: Any.
+        """
+        items.append(object())
+        return Observation((picture(0), "a"), np.float32(0.5), state=[1], region=np.arange(2))
+
+    deep = '<tool_call>{"name": "odd", "arguments": {"items": ' + "[" * 600 + "]" * 600 + "}}</tool_call>"
+    scripts = [call("odd", items=[float("nan"), "\ud800"]), "1"], [deep, "1"]
+    rollouts = play(tiny(), *scripts, tools=[odd], max_new_tokens=1350).rollouts[0]
+    first, second = (json.loads(json.dumps(each.plain(), allow_nan=False)) for each in rollouts.episodes)
+    assert (first["calls"][0]["arguments"], first["step_rewards"]) == ({"items": ["nan", "\ud800"]}, [0.5, 0])
+    assert (rollouts.episodes[0].media, rollouts.inserts[0][0].state) == (1, "[1]")
+    assert "nested" in second["calls"][0]["error"]
