@@ -12,6 +12,9 @@ from typing import Any
 _local = threading.local()
 _starting = threading.Lock()
 _loops: list[asyncio.AbstractEventLoop] = []
+_blocked: set[asyncio.AbstractEventLoop] = set()
+# A loop that has not cancelled a coroutine this many seconds after its time is blocked.
+_GRACE = 1.0
 
 
 class Job:
@@ -65,8 +68,12 @@ def awaited(result: Any) -> Any:
     if not inspect.isawaitable(result):
         return result
     left = getattr(_local, "deadline", math.inf) - time.monotonic()
-    found = asyncio.run_coroutine_threadsafe(_within(result, None if left == math.inf else left), _loop()).result()
-    if isinstance(found, SystemExit):
+    loop = _loop()
+    future = asyncio.run_coroutine_threadsafe(_within(result, None if left == math.inf else left), loop)
+    if left < math.inf and not wait([future], max(0, left) + _GRACE).done:
+        _blocked.add(loop)
+        loop.call_soon_threadsafe(_blocked.discard, loop)
+    if isinstance(found := future.result(), SystemExit):
         raise found
     return found
 
@@ -80,9 +87,10 @@ async def _within(result: Awaitable[Any], seconds: float | None) -> Any:
 
 
 def _loop() -> asyncio.AbstractEventLoop:
-    # One for the whole run, since an HTTP client's connections belong to the loop that opened them.
+    # One for the whole run, since an HTTP client's connections belong to the loop that opened them. Another
+    # stands in while a tool hangs without awaiting.
     with _starting:
-        if not _loops:
-            _loops.append(asyncio.new_event_loop())
-            threading.Thread(target=_loops[0].run_forever, name="mmrl-async-tools", daemon=True).start()
-    return _loops[0]
+        if (loop := next((each for each in _loops if each not in _blocked), None)) is None:
+            _loops.append(loop := asyncio.new_event_loop())
+            threading.Thread(target=loop.run_forever, name="mmrl-async-tools", daemon=True).start()
+    return loop

@@ -15,7 +15,7 @@ from PIL import Image
 
 from mmrl import GRPO, MMRLError
 from mmrl.credit import DropTruncatedCredit
-from mmrl.environments import CropImage, Environment, Observation, SampleFrames, multi_turn
+from mmrl.environments import CropImage, Environment, Observation, SampleFrames, jobs, multi_turn
 from mmrl.environments.calls import calls_in
 from mmrl.environments.content import Content
 from mmrl.policy.conversation import Conversation
@@ -349,3 +349,19 @@ def test_odd_arguments_and_results_leave_an_episode_that_is_plain_json(tiny):
     assert (first["calls"][0]["arguments"], first["step_rewards"]) == ({"items": ["nan", "\ud800"]}, [0.5, 0])
     assert (rollouts.episodes[0].media, rollouts.inserts[0][0].state) == (1, "[1]")
     assert "nested" in second["calls"][0]["error"]
+
+
+def test_an_async_tool_that_blocks_its_loop_does_not_fail_all_later_ones(monkeypatch):
+    monkeypatch.setattr(jobs, "_GRACE", 0.05)
+    release = threading.Event()
+
+    async def block():
+        release.wait(30)
+
+    with pytest.raises(TimeoutError):
+        jobs.Job(block, 0.2).result()
+    try:
+        release.wait(0.5)
+        assert jobs.Job(lambda: asyncio.sleep(0, "done"), 5).result() == "done"
+    finally:
+        release.set()
