@@ -31,6 +31,8 @@ from mmrl.utils.errors import MMRLError, require
 # A batch waits this many seconds in all for tools that have had a round of decoding to finish. So with quick tools
 # every run decodes the same rows together, and rounds alike. Slow tools soon use it up, and then nothing waits.
 _PATIENCE = 2.0
+# An environment that has failed in all episodes of its first batches, and of so many prompts, is broken and not unlucky.
+_BATCHES, _PROMPTS = 8, 16
 
 
 class MultiTurn:
@@ -53,7 +55,8 @@ class MultiTurn:
         self.conversation = conversation
         self.max_turns = max_turns
         self.timeout = timeout
-        self._warned = False
+        self._warned = self._has_worked = False
+        self._batches = self._prompts = 0
 
     @torch.no_grad()
     def __call__(self, sampler: Sampler, policy: Policy, prompts: Sequence[Prompt], sampling: Sampling) -> Rollouts:
@@ -71,6 +74,18 @@ class MultiTurn:
                 _play(turns, list(islice(waiting, count * sampling.group_size)))
         finally:
             self._close(plays)
+        self._report_faults(plays, len(prompts))
+        return _rollouts(policy, prompts, sampling, plays)
+
+    def _report_faults(self, plays: list[Play], prompts: int) -> None:
+        self._has_worked |= not all(play.fault for play in plays)
+        self._batches, self._prompts = self._batches + 1, self._prompts + prompts
+        if not self._has_worked and self._batches >= _BATCHES and self._prompts >= _PROMPTS:
+            raise MMRLError(
+                f"The environment has failed in every episode of the first {self._prompts} prompts, such as "
+                f"{plays[0].prompt.sample.where} ({plays[0].fault}). Fix it, or if it is only slow, raise "
+                "--model.tool_timeout."
+            )
         if (faulty := next((play for play in plays if play.fault), None)) and not self._warned:
             self._warned = True
             warnings.warn(
@@ -78,7 +93,6 @@ class MultiTurn:
                 "reward, and leaves its group. episode_end/fault has their share.",
                 stacklevel=1,
             )
-        return _rollouts(policy, prompts, sampling, plays)
 
     def _reset(self, groups: list[list[Play]]) -> None:
         jobs = []

@@ -365,3 +365,12 @@ def test_an_async_tool_that_blocks_its_loop_does_not_fail_all_later_ones(monkeyp
         assert jobs.Job(lambda: asyncio.sleep(0, "done"), 5).result() == "done"
     finally:
         release.set()
+
+
+def test_an_environment_that_never_works_stops_the_run(tiny):
+    class Broken(Environment):
+        def step(self, text):
+            raise KeyError("typo")
+
+    with pytest.warns(UserWarning, match="failed"), pytest.raises(MMRLError, match=r"every episode.*16 prompts.*typo"):
+        play(tiny(), ["1"], samples=[sample("a"), sample("b")], steps=9, environment_factory=Broken)
