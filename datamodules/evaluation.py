@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,6 @@ from PIL import Image
 
 from mmrl.records.clip import Clip
 from mmrl.records.prompt import PromptBatch
-from mmrl.records.sample import Sample
 from mmrl.training.sets import EvalSet, MediaCheck, SetBatch
 from mmrl.utils.errors import MMRLError, RecordError
 from mmrl.utils.seeds import generator
@@ -32,22 +32,28 @@ class CheckedDataset(PromptDataset):
                 return None
             # The two sides are paired by their origin.
             sample, images, clips = self.load(replace(sample, origin=sample.origin or f"record {index + 1}"))
-            if self.media == "hidden":
-                images = [Image.new("RGB", image.size) for image in images]
-                clips = [replace(clip, frames=np.zeros_like(clip.frames)) for clip in clips]
-            elif self.media == "shuffled":
-                if all(len(clip) < 2 for clip in clips):
-                    return None
-                clips = [_shuffled(clip, sample) for clip in clips]
             assert self.preparer is not None
-            return self.preparer(sample, images, clips)
+            if not self.media:
+                return self.preparer(sample, images, clips)
+            if self.media == "shuffled" and all(len(clip) < 2 for clip in clips):
+                return None
+            altered = _hidden if self.media == "hidden" else partial(_shuffled, record=sample.id)
+            prompt = self.preparer(sample, list(map(altered, images)), list(map(altered, clips)))
+            prompt.readers = replace(prompt.readers, altered=altered)
+            return prompt
         except MMRLError as error:
             return None if self.media and isinstance(error, RecordError) else error  # the other side reports it
 
 
-def _shuffled(clip: Clip, sample: Sample) -> Clip:
+def _hidden(item: Any) -> Any:
+    return replace(item, frames=np.zeros_like(item.frames)) if isinstance(item, Clip) else Image.new("RGB", item.size)
+
+
+def _shuffled(clip: Any, record: str) -> Any:
     """The timestamps stay in order, or they would give it away. The same in every run, so that runs compare."""
-    stream, order = generator(0, "shuffled", sample.id), torch.arange(len(clip))
+    if not isinstance(clip, Clip):
+        return clip
+    stream, order = generator(0, "shuffled", record), torch.arange(len(clip))
     while len(clip) > 1 and bool((order.diff() == 1).all()):
         order = torch.randperm(len(clip), generator=stream)
     return replace(clip, frames=clip.frames[order.numpy()])

@@ -31,12 +31,12 @@ class Content:
 
     def _part(self, item: Any) -> dict[str, str]:
         kind = item["type"] if _is_part(item) and isinstance(item, Mapping) else None
-        item = item[kind] if kind else item
+        item, readers = item[kind] if kind else item, self.readers
         if kind == "image" or isinstance(item, Image):
-            self.images.append(self.readers.image(item) if self.readers.image else item.convert("RGB"))
+            self.images.append(readers.shown(readers.image(item) if readers.image else item.convert("RGB")))
             return {"type": "image"}
         if kind == "video" or isinstance(item, Clip):
-            self.clips.append(item if isinstance(item, Clip) else self.readers.clip(item))
+            self.clips.append(readers.shown(item if isinstance(item, Clip) else readers.clip(item)))
             return {"type": "video"}
         return text_part(str(item)[: (self.tokens + 1) * _LONGEST_TOKEN])
 

@@ -47,8 +47,8 @@ class Media:
         """One of the record's images, upright. Other episodes have the same object, so copy it to change it."""
         with self._lock:
             if index not in self._images:
-                read, source = self._prompt.readers.image, self.sample.images[index]
-                self._images[index] = read(source) if read else source
+                readers, source = self._prompt.readers, self.sample.images[index]
+                self._images[index] = readers.shown(readers.image(source) if readers.image else source)
                 self._images[index].load()
             return self._images[index]
 

@@ -81,11 +81,19 @@ class ProcessorCall:
 
 @dataclass(frozen=True)
 class Readers:
-    """How the DataModule loaded and sized a record's media, for a tool that goes back to their source."""
+    """How the DataModule loaded and sized a record's media, for a tool that goes back to their source.
+
+    Attributes:
+        altered: What a media check did to the prompt's images and clips, which is then done to those that come back.
+    """
 
     image: Callable[[Any], Any] | None = None
     clip: Any = None
     qwen_vl_utils: bool = False
+    altered: Callable[[Any], Any] | None = None
+
+    def shown(self, item: Any) -> Any:
+        return self.altered(item) if self.altered else item
 
 
 @dataclass
