@@ -47,6 +47,11 @@ class Keeper:
         """A record for each prediction that has a correct completion."""
         waiting: dict[tuple[str, str], deque[dict[str, Any]]] = defaultdict(deque)
         for prediction in predictions:
+            require(
+                "episodes" not in prediction,
+                "mmrl keep cannot keep episodes, since predictions.jsonl lacks the media that came back and the "
+                "environments that scored them. Predict without --model.tools and --model.environment_factory.",
+            )
             waiting[prediction.get("set", ""), prediction["id"]].append(prediction)
         for own in self.data._sets_of("predict"):
             dataset = own._dataset(own._read("predict"), self.module.preparer)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any
 
+from mmrl.records.episode import Episode
 from mmrl.records.prompt import Prompt
 from mmrl.rewards import Completion
 from mmrl.rewards.runtime.completions import prompt_fields
@@ -62,6 +63,7 @@ class RewardReport:
         meant_to_grade: The rewards whose code compares the answer with the reference.
         references: The share of the whole dataset that has each of the commonest references.
         problems: The records on which a reward failed.
+        episodes: Whether the run has tools. None is run here, so a reward for what they did may apply to nothing.
     """
 
     rewards: RewardSet
@@ -70,6 +72,7 @@ class RewardReport:
     references: dict[str, float]
     tried: int = 0
     problems: list[dict[str, str]] = field(default_factory=list)
+    episodes: bool = False
 
     def lines(self) -> list[str]:
         lines = []
@@ -120,7 +123,8 @@ class RewardReport:
     def faults(self) -> list[str]:
         """Why no answer could ever be paid, if that is so."""
         found, scoring = [], {name: trials for name, trials in self.trials.items() if trials}
-        if self.tried and not scoring and any(reward._has_total for reward in self.rewards.rewards.values()):
+        has_total = any(reward._has_total for reward in self.rewards.rewards.values())
+        if self.tried and not scoring and has_total and not self.episodes:
             return [f"No reward applies to any of the {self.tried} records tried. Use one that fits their answers."]
         # A function need not say that it pays for form or length alone, and such a reward may well give 0.
         all_alike = all(score == 0 for trials in scoring.values() for trial in trials for score in _scores(trial))
@@ -181,7 +185,8 @@ def try_rewards(
     answered = found.kinds.total() - found.without_answer
     references = {answer: count / answered for answer, count in found.answers.most_common(_CONSTANTS)}
     report = RewardReport(rewards, {name: [] for name in rewards.rewards}, set(), references)
-    player = _Player(rewards, dataset.preparer.adapter.tokenizer, list(references), max_new_tokens)
+    report.episodes = dataset.preparer.conversation is not None
+    player = _Player(rewards, dataset.preparer.adapter.tokenizer, list(references), max_new_tokens, report.episodes)
     broken: set[str] = set()  # a reward that fails on an empty answer would do so on every record
     try:
         report.meant_to_grade = set(filter(rewards.grades_answers, rewards.judges))
@@ -217,6 +222,7 @@ class _Player:
     tokenizer: Any
     constants: list[str]
     max_new_tokens: int
+    episodes: bool = False
 
     def answer(self, prompt: Prompt) -> dict[str, tuple[Trial, str, str]]:
         """For each reward that applies: a trial of the reference, and the form and spelling that did best."""
@@ -258,7 +264,12 @@ class _Player:
         text = text.encode(errors="replace").decode()
         ids = self.tokenizer.encode(text.removeprefix(blank.prefill), add_special_tokens=False)
         ending = [] if truncated or self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
-        return replace(blank, text=text, ids=ids + ending, truncated=truncated)
+        said = text.removeprefix(blank.prefill)
+        episode = Episode([said], [{"role": "assistant", "content": said}], step_rewards=[0.0], transcript=said)
+        episode.end = "tokens" if truncated else "answered"
+        return replace(
+            blank, text=text, ids=ids + ending, truncated=truncated, episode=episode if self.episodes else None
+        )
 
 
 def _best(scores: Sequence[float | None], tried: Sequence[tuple[str, str]]) -> tuple[float, tuple[str, str]] | None:

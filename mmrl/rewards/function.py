@@ -120,6 +120,13 @@ class FunctionReward(Reward):
 
     def __call__(self, completions: Sequence[Completion]) -> Sequence[Any]:
         self._load()
+        if "environments" in self._mentioned and any(e.episode and e.episode.environment is None for e in completions):
+            if self._timeout:
+                raise RewardError(
+                    f"The reward {self.name!r} reads `environments`, which cannot go to its subprocess. Write it as "
+                    "{class_path: FunctionReward, init_args: {function: ..., timeout: 0}}."
+                )
+            return [None] * len(completions)  # mmrl check has played no episode
         if self._made and completions:
             self._made.finish(completions[0].max_new_tokens)
             self._function = self._made.function

@@ -5,8 +5,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from mmrl.datamodules.check.records import DatasetStats, open_dataset
+from mmrl.datamodules.check.rewards import try_rewards
+from mmrl.datamodules.keep import Keeper
 
 from mmrl import GRPO, MMRLError
+from mmrl.rewards import FunctionReward
 from tests.helpers import fit, make_policy, picture, sample
 from tests.mmrl.environments.players import call, play, save_caller, shown
 from tests.mmrl.teachers.models import build, data
@@ -183,3 +187,18 @@ def test_deep_eyes_environments_write_their_own_markup(tiny):
         "chat<|end|><|im_start|>user: Hello.<|end|><|im_start|>assistant:1<|end|>",
         "look<|end|>",
     ]
+
+
+def test_check_tries_what_it_can_without_an_environment_and_keep_refuses_episodes(tiny):
+    Path("games.py").write_text(TRL)
+    source = data([record(target=5)])
+
+    def tried(*rewards):
+        module = build(tiny(), GRPO, environment_factory="games.py:Counter", rewards=list(rewards))
+        return try_rewards(module.rewards, open_dataset(source, "train", module.preparer), 1, DatasetStats())
+
+    for report in (tried("games.py:counted"), tried(FunctionReward(lambda completion: len(completion.episode.calls)))):
+        assert (report.tried, report.problems, report.faults()) == (1, [], [])
+    assert "timeout: 0" in tried(FunctionReward("games.py:counted")).problems[0]["message"]
+    with pytest.raises(MMRLError, match="cannot keep episodes"):
+        next(Keeper(None, source, Path(), None).records([{"id": "1", "episodes": []}]))
