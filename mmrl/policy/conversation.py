@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from jinja2 import TemplateError
 from PIL.Image import Image
 
 from mmrl.policy.adapters import Adapter
@@ -15,7 +17,7 @@ from mmrl.records.clip import Clip
 from mmrl.records.insert import Insert
 from mmrl.records.prompt import Prompt
 from mmrl.records.sample import Message, Sample
-from mmrl.utils.errors import RecordError, require
+from mmrl.utils.errors import RecordError, brief, require
 
 Schema = dict[str, Any]
 
@@ -50,8 +52,15 @@ class Conversation:
     def environment_of(self, sample: Sample) -> str | None:
         """The key of its schemas. TRL and DeepEyes each have a column for it."""
         name = sample.columns.get("environment") or sample.columns.get("env_name") or None
-        if name is None or list(self.schemas) == [None]:
+        if list(self.schemas) == [None]:
             return None
+        if name is None:
+            if self.schemas.get(None) or sample.columns.keys() & {"environment", "env_name"}:
+                return None
+            raise RecordError(
+                f"{sample.where}: it names no environment. Give it an `environment` column, with one of "
+                f"{', '.join(filter(None, self.schemas))}."
+            )
         if str(name) not in self.schemas:
             raise RecordError(
                 f"{sample.where}: its environment is {name!r:.80}. Make it one of "
@@ -73,7 +82,7 @@ class Conversation:
         schemas, messages = self.tools_of(sample), list(sample.messages)
         has_system = messages[0]["role"] == "system"
         system = "".join(part.get("text", "") for part in messages[0]["content"]) if has_system else ""
-        if all(each["function"]["name"] in system for each in schemas):
+        if all(re.search(rf"(?<!\w){re.escape(each['function']['name'])}(?!\w)", system, re.ASCII) for each in schemas):
             return sample
         if self._lists_tools:
             return replace(sample, tools=schemas)
@@ -115,13 +124,27 @@ class Conversation:
         return sorted({*special, *self.adapter.control_tokens} - {""}, key=len, reverse=True)
 
     def _after_turn(self, messages: Sequence[Message]) -> str:
-        """From a dummy chat, so that no history is rendered again. The model has sampled the turn's end token."""
+        """The model has sampled the turn's end token."""
+        return self._seam(messages)[1]
+
+    def end_before(self, messages: Sequence[Message]) -> str | None:
+        """The token that ends the turn before these messages. GLM's names the role that comes next."""
+        return self._seam(self._as_written(messages))[0]
+
+    def _seam(self, messages: Sequence[Message]) -> tuple[str | None, str]:
+        """From a dummy chat, so that no history is rendered again."""
         dummy = [_said("user", "?"), _said("assistant", _MARK)]
-        _, found, text = self.adapter.render([*dummy, *messages], add_generation_prompt=True).partition(_MARK)
+        try:
+            _, found, text = self.adapter.render([*dummy, *messages], add_generation_prompt=True).partition(_MARK)
+        except TemplateError as error:
+            roles = ", ".join(each["role"] for each in messages)
+            raise RecordError(
+                f"the chat template refuses messages of {roles} after the model's turn ({brief(error)}). Make them one."
+            ) from error
         require(bool(found), "The chat template drops earlier assistant turns, so it cannot hold an episode.")
         added = sorted(self.adapter.tokenizer.get_added_vocab(), key=len, reverse=True)
         end = next((token for token in added if token.strip() and text.lstrip().startswith(token)), None)
-        return text.lstrip().removeprefix(end) if end else text
+        return end, text.lstrip().removeprefix(end) if end else text
 
     def _as_written(self, messages: Sequence[Message]) -> list[Message]:
         """Where the template has no role for results, they go in one user turn, in Hermes' tags."""

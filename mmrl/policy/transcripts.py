@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
+import torch
 from PIL.Image import Image
 
 from mmrl.policy.conversation import Conversation
@@ -34,8 +35,15 @@ class Transcript:
                 [media.pop(0) for _ in range(_count(shown, kind))]
                 for kind, media in (("image", images), ("video", clips))
             ]
-            insert = conversation.observation(shown, own[0], own[1], prompt)  # type: ignore[arg-type]
-            prompt.earlier_turns.append((response_ids(conversation.adapter, prompt, text), insert))
+            try:
+                insert = conversation.observation(shown, own[0], own[1], prompt)  # type: ignore[arg-type]
+            except RecordError as error:
+                where = f"{prompt.sample.where}: "
+                raise RecordError(where + str(error).removeprefix(where)) from error
+            ids, end = response_ids(conversation.adapter, prompt, text), conversation.end_before(shown)
+            if end and (token := conversation.adapter.tokenizer.convert_tokens_to_ids(end)) not in ids[-3:]:
+                ids = torch.cat([ids, ids.new_tensor([token])])
+            prompt.earlier_turns.append((ids, insert))
         length = len(prompt) + sum(len(ids) + len(each.context) for ids, each in prompt.earlier_turns)
         length += max(map(len, prompt.responses), default=0)
         if (limit := conversation.adapter.context_length) and length > limit:
@@ -48,7 +56,7 @@ class Transcript:
 def split_transcript(
     sample: Sample, images: Sequence[Image], clips: Sequence[Clip], every_turn: bool
 ) -> tuple[Sample, list[Image], list[Clip], Transcript]:
-    """The prompt ends before the assistant's first call, or with ``every_turn`` before its first turn.
+    """The prompt ends before the first call since the last answer, or with ``every_turn`` before the first turn.
 
     The sides of a preference pair differ in their last turn alone, so all else is its prompt.
     """
@@ -59,6 +67,8 @@ def split_transcript(
 
     messages = sample.messages
     asked = next((number for number, each in enumerate(messages) if each["role"] == "user"), 0)
+    replies = (number for number, each in enumerate(messages[:-1]) if each["role"] == "assistant")
+    asked = max([asked, *(number for number in replies if not begins(messages[number]))])
     start = next((number for number in range(asked, len(messages) - 1) if begins(messages[number])), len(messages))
     own_images, own_clips = (_count(messages[:start], kind) for kind in ("image", "video"))
     rest = Transcript(messages[start:], list(images[own_images:]), list(clips[own_clips:]))

@@ -74,6 +74,8 @@ def test_trls_environments_are_chosen_by_column_reused_and_reach_the_rewards(tin
     assert len({id(each.environment) for step in seen.rollouts for each in step.episodes[:2]}) == 2
     with pytest.raises(MMRLError, match=r"its environment is 'chess'. Make it one of count, idle"):
         play(tiny(), ["."], samples=[record(environment="chess")], environment_factory=factories)
+    with pytest.raises(MMRLError, match="it names no environment"):
+        play(tiny(), ["."], samples=[record(game="count")], environment_factory=factories)
 
 
 def test_what_reset_gives_extends_the_last_message_of_its_own_episode(tiny, tmp_path):

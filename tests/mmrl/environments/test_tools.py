@@ -21,7 +21,10 @@ from mmrl.environments.calls import calls_in
 from mmrl.environments.content import Content
 from mmrl.policy.conversation import Conversation
 from mmrl.policy.loading import load_adapter
+from mmrl.policy.preparer import Preparer
+from mmrl.policy.transcripts import split_transcript
 from mmrl.records.prompt import Readers
+from mmrl.records.sample import Response, Sample
 from mmrl.rewards import FunctionReward, Score, Span
 from mmrl.sources import Sampled
 from tests.datamodules.clips import numbers, write_clip
@@ -253,7 +256,7 @@ def test_a_template_with_tools_lists_them_and_one_that_loses_images_gets_a_user_
 
 def test_a_template_without_tools_gets_them_in_the_system_prompt_unless_that_names_them(tiny):
     conversation, record = Conversation(load_adapter(tiny()), {None: [CropImage().schema]}), sample("?")
-    for system, listed in [("Be brief.", True), ("Call crop_image.", False)]:
+    for system, listed in [("Be brief.", True), ("Never crop_images.", True), ("Call crop_image.", False)]:
         own = replace(
             record, messages=[{"role": "system", "content": [{"type": "text", "text": system}]}, *record.messages]
         )
@@ -393,3 +396,28 @@ def test_tools_show_no_more_than_a_media_check_or_the_runs_time_range_allows(tin
     assert (np.any(plain.images[0]), np.any(hidden.images[0]), hidden.videos[0].frames.any()) == (True, False, False)
     assert numbers(plain.videos[0]) == sorted(numbers(shuffled.videos[0])) == [20, 30, 40]
     assert numbers(shuffled.videos[0]) != [20, 30, 40]
+
+
+def chat(*turns, **fields):
+    return Sample([{"role": role, "content": [{"type": "text", "text": text}]} for role, text in turns], **fields)
+
+
+def test_rl_on_a_chat_starts_at_its_last_question():
+    asked = [("user", "First?"), ("assistant", ZOOM), ("tool", "."), ("assistant", "A"), ("user", "Second?")]
+    record = chat(*asked, ("assistant", ZOOM), ("tool", "."))
+    assert split_transcript(record, [], [], every_turn=False)[0].messages == chat(*asked).messages
+
+
+def test_a_transcripts_turn_ends_as_the_template_has_it_and_a_refusal_names_the_record(tiny):
+    adapter = load_adapter(tiny())
+    adapter.processor.chat_template = (  # no turn has an end token, as in GLM's, and roles alternate, as in Gemma's
+        "{% for m in messages %}{% if (m.role == 'user') != (loop.index is odd) %}{{ raise_exception('Alternate') }}"
+        "{% endif %}<|im_start|>{{ m.role }}:{{ m.content[0].text }}{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant:{% endif %}"
+    )
+    preparer = Preparer(adapter, None, responses="required", conversation=Conversation(adapter, {None: []}))
+    turns, fields = [("user", "?"), ("assistant", "Hm"), ("tool", ".")], {"responses": [Response("1")], "origin": "a:1"}
+    ((ids, insert),) = preparer(chat(*turns, **fields), []).earlier_turns
+    assert (adapter.tokenizer.decode(ids), insert.context.text[:5]) == ("Hm<|im_start|>", "user:")
+    with pytest.raises(MMRLError, match=r"a:1: the chat template refuses messages of user, user"):
+        preparer(chat(*turns, ("user", "And?"), **fields), [])
