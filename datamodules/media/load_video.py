@@ -103,11 +103,10 @@ class ClipReader:
         return vision_process().smart_nframes(_qwen_names(self._settings), total_frames=2**30, video_fps=1)
 
     def between(self, source: Any, start: float, end: float, num_frames: int, max_pixels: int | None) -> Clip:
-        """So many frames between two times, within the part of the video that its record or the run names."""
+        """So many frames between two times, within the part of the video that its record names."""
         video, own = split_video(source)
         kept = {name: own[name] for name in ("frame_rate", "max_pixels") if name in own}
-        part = self._settings | own
-        times = {"start": max(start, part.get("start", 0)), "end": min(end, part.get("end", end))}
+        times = {"start": max(start, own.get("start", 0)), "end": min(end, own.get("end", end))}
         if times["start"] >= times["end"]:
             raise RecordError("the video has no such part.")
         reader = replace(self, num_frames=num_frames, fps=None, max_frames=None, qwen_vl_utils=False)

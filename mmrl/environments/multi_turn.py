@@ -31,7 +31,7 @@ from mmrl.utils.errors import MMRLError, require
 # A batch waits this many seconds in all for tools that have had a round of decoding to finish. So with quick tools
 # every run decodes the same rows together, and rounds alike. Slow tools soon use it up, and then nothing waits.
 _PATIENCE = 2.0
-# An environment that has failed in all episodes of its first batches, and of so many prompts, is broken and not unlucky.
+# An environment that has failed in all episodes of so many batches and prompts is broken, and not unlucky.
 _BATCHES, _PROMPTS = 8, 16
 
 

@@ -199,7 +199,7 @@ def test_check_tries_what_it_can_without_an_environment_and_keep_refuses_episode
         module = build(tiny(), GRPO, environment_factory="games.py:Counter", rewards=list(rewards))
         return try_rewards(module.rewards, open_dataset(source, "train", module.preparer), 1, DatasetStats())
 
-    for report in (tried("games.py:counted"), tried(FunctionReward(lambda completion: len(completion.episode.calls)))):
+    for report in (tried("games.py:counted"), tried(FunctionReward(lambda completion: len(completion.episode.turns)))):
         assert (report.tried, report.problems, report.faults()) == (1, [], [])
     assert "timeout: 0" in tried(FunctionReward("games.py:counted")).problems[0]["message"]
     with pytest.raises(MMRLError, match="cannot keep episodes"):

@@ -380,7 +380,7 @@ def test_an_environment_that_never_works_stops_the_run(tiny):
         play(tiny(), ["1"], samples=[sample("a"), sample("b")], steps=9, environment_factory=Broken)
 
 
-def test_tools_show_no_more_than_a_media_check_or_the_runs_time_range_allows(tiny, tmp_path):
+def test_tools_show_no_more_than_a_media_check_allows(tiny, tmp_path):
     class Keep(Callback):
         def on_validation_batch_end(self, trainer, module, outputs, *_):
             seen.append(outputs["scored"].inserts[0][0].context.sample)
@@ -388,9 +388,9 @@ def test_tools_show_no_more_than_a_media_check_or_the_runs_time_range_allows(tin
     write_clip(str(tmp_path / "a.mp4"), count=60, rate=10)
     red_square().images[0].save(tmp_path / "a.png")
     path = write_jsonl(tmp_path / "d.jsonl", [{"problem": "?", "answer": "1", "image": "a.png", "video": "a.mp4"}])
-    seen, script = [], [ZOOM + call("sample_frames", start_time=2, end_time=6), "1"]
+    seen, script = [], [ZOOM + call("sample_frames", start_time=2, end_time=4), "1"]
     module = build(tiny(), GRPO, sampler=Scripted(script), tools=["CropImage", SampleFrames(3)], max_new_tokens=400)
-    source = VideoDataModule(val=str(path), num_frames=2, end=4, media_checks=["hidden", "shuffled"], num_workers=0)
+    source = VideoDataModule(val=str(path), num_frames=2, media_checks=["hidden", "shuffled"], num_workers=0)
     make_trainer(callbacks=[Keep()]).validate(module, source)
     plain, hidden, shuffled = seen
     assert (np.any(plain.images[0]), np.any(hidden.images[0]), hidden.videos[0].frames.any()) == (True, False, False)
