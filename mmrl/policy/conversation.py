@@ -168,11 +168,19 @@ class Conversation:
         return text.encode(errors="replace").decode()
 
     def observation(
-        self, messages: Sequence[Message], images: Sequence[Image], clips: Sequence[Clip], of: Prompt
+        self,
+        messages: Sequence[Message],
+        images: Sequence[Image],
+        clips: Sequence[Clip],
+        of: Prompt,
+        options: Sequence[dict[str, Any]] = (),
     ) -> Insert:
-        """These messages, and the opening of the model's next turn. Their media are sized as the prompt's were."""
+        """These messages, and the opening of the model's next turn.
+
+        An image without ``options`` of its own keeps to the ``max_pixels`` of the prompt's first.
+        """
         written = self._as_written(messages)
-        return self._insert(self._after_turn(written), written, images, clips, of)
+        return self._insert(self._after_turn(written), written, images, clips, of, options)
 
     def markup(self, text: str, images: Sequence[Image], of: Prompt) -> Insert:
         """Text that has the chat's markup already, and an ``<image>`` for each image."""
@@ -206,9 +214,17 @@ class Conversation:
         return shared, Insert(0, prepare_context(self.adapter, sample, text, prompt))
 
     def _insert(
-        self, text: str, messages: list[Message], images: Sequence[Image], clips: Sequence[Clip], of: Prompt
+        self,
+        text: str,
+        messages: list[Message],
+        images: Sequence[Image],
+        clips: Sequence[Clip],
+        of: Prompt,
+        options: Sequence[dict[str, Any]] = (),
     ) -> Insert:
-        sample = Sample(messages, list(images), list(clips), origin=of.sample.where)
+        limit = {key: each for key, each in of.sample.image_options.get(0, {}).items() if key == "max_pixels"}
+        sizes = {index: each or limit for index, each in enumerate(options or [{}] * len(images)) if each or limit}
+        sample = Sample(messages, list(images), list(clips), origin=of.sample.where, image_options=sizes)
         context = prepare_context(self.adapter, sample, text, of)
         ids, frame = context.ids.tolist(), self._frame(messages[0]["role"], "<tool_response>" in text)
         start = len(os.path.commonprefix([ids, frame]))  # noqa: RUF071 (ids, not paths)

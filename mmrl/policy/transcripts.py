@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
+from typing import Any
 
 import torch
 from PIL.Image import Image
@@ -22,21 +23,22 @@ class Transcript:
     messages: list[Message]
     images: list[Image]
     clips: list[Clip]
+    image_options: list[dict[str, Any]]
 
     def add_to(self, prompt: Prompt, conversation: Conversation) -> None:
         """Give the prompt its ``earlier_turns``."""
         runs = [list(run) for _, run in groupby(self.messages, lambda each: each["role"] == "assistant")]
-        images, clips = list(self.images), list(self.clips)
+        images, clips, options = list(self.images), list(self.clips), list(self.image_options)
         for turn, shown in zip(runs[::2], runs[1::2], strict=False):
             if _count(turn, "image") + _count(turn, "video"):
                 raise RecordError(f"{prompt.sample.where}: an assistant turn holds media. Move them to the next turn.")
             text = "\n".join("".join(part["text"] for part in each["content"]) for each in turn)
             own = [
                 [media.pop(0) for _ in range(_count(shown, kind))]
-                for kind, media in (("image", images), ("video", clips))
+                for kind, media in (("image", images), ("video", clips), ("image", options))
             ]
             try:
-                insert = conversation.observation(shown, own[0], own[1], prompt)  # type: ignore[arg-type]
+                insert = conversation.observation(shown, own[0], own[1], prompt, own[2])  # type: ignore[arg-type]
             except RecordError as error:
                 where = f"{prompt.sample.where}: "
                 raise RecordError(where + str(error).removeprefix(where)) from error
@@ -71,7 +73,8 @@ def split_transcript(
     asked = max([asked, *(number for number in replies if not begins(messages[number]))])
     start = next((number for number in range(asked, len(messages) - 1) if begins(messages[number])), len(messages))
     own_images, own_clips = (_count(messages[:start], kind) for kind in ("image", "video"))
-    rest = Transcript(messages[start:], list(images[own_images:]), list(clips[own_clips:]))
+    later = [sample.image_options.get(index, {}) for index in range(own_images, len(images))]
+    rest = Transcript(messages[start:], list(images[own_images:]), list(clips[own_clips:]), later)
     options = {index: each for index, each in sample.image_options.items() if index < own_images}
     if rest.messages:
         media = {"images": sample.images[:own_images], "videos": sample.videos[:own_clips]}

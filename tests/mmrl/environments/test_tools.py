@@ -421,3 +421,15 @@ def test_a_transcripts_turn_ends_as_the_template_has_it_and_a_refusal_names_the_
     assert (adapter.tokenizer.decode(ids), insert.context.text[:5]) == ("Hm<|im_start|>", "user:")
     with pytest.raises(MMRLError, match=r"a:1: the chat template refuses messages of user, user"):
         preparer(chat(*turns, ("user", "And?"), **fields), [])
+
+
+def test_an_image_that_comes_back_keeps_to_its_records_max_pixels(tiny):
+    adapter, images = load_adapter(tiny()), [picture(0, 840, 840)] * 3
+    record = chat(("user", "?"), ("assistant", ZOOM), ("tool", "."), responses=[Response("1")], images=images)
+    record.messages[0]["content"] += [{"type": "image"}]
+    record.messages[2]["content"] += [{"type": "image"}] * 2
+    record.image_options |= {0: {"max_pixels": 56**2}, 2: {"max_pixels": 84**2}}
+    prompt = Preparer(adapter, None, responses="required", conversation=Conversation(adapter, {None: []}))(
+        record, images
+    )
+    assert [each.pixels.shape[-1] for each in prompt.earlier_turns[0][1].context.media] == [56, 84]
