@@ -1,6 +1,6 @@
 """One episode while it is under way."""
 
-from copy import deepcopy
+from copy import copy, deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -78,10 +78,8 @@ class Play:
         return observation, workers().submit(self._prepared, observation).result() if shown else None
 
     def _prepared(self, observation: Any) -> tuple[Insert, list[Message]]:
-        conversation, content = (
-            self.rules.conversation,
-            Content(self.prompt.readers, self.rules.sampling.observation_tokens),
-        )
+        conversation = self.rules.conversation
+        content = Content(self.prompt.readers, self.rules.sampling.observation_tokens)
         messages = [{**each, "content": content.parts(each["content"])} for each in observation.messages()]
         if isinstance(observation, Markup):
             insert = conversation.markup(observation.content[0], content.images, self.prompt)
@@ -147,11 +145,12 @@ def _checked(found: Any) -> Observation | None:
     """Bare content stands for an observation of it."""
     if found is None:
         return None
-    observation = found if isinstance(found, Observation) else Observation(found)
+    observation = copy(found) if isinstance(found, Observation) else Observation(found)
     if not abs(reward := float(observation.reward)) < float("inf"):
         raise ValueError(f"an observation's reward is {reward}")
     state = None if observation.state is None else str(observation.state)
-    return replace(observation, reward=reward, done=bool(observation.done), state=state)
+    observation.reward, observation.done, observation.state = reward, bool(observation.done), state
+    return observation
 
 
 def _plain(parts: list[dict[str, str]]) -> Any:
