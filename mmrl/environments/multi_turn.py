@@ -31,6 +31,8 @@ from mmrl.utils.errors import MMRLError, require
 # A batch waits this many seconds in all for tools that have had a round of decoding to finish. So with quick tools
 # every run decodes the same rows together, and rounds alike. Slow tools soon use it up, and then nothing waits.
 _PATIENCE = 2.0
+# An environment that has failed in all episodes of so many batches and prompts is broken, and not unlucky.
+_BATCHES, _PROMPTS = 8, 16
 
 
 class MultiTurn:
@@ -53,7 +55,8 @@ class MultiTurn:
         self.conversation = conversation
         self.max_turns = max_turns
         self.timeout = timeout
-        self._warned = False
+        self._warned = self._has_worked = False
+        self._batches = self._prompts = 0
 
     @torch.no_grad()
     def __call__(self, sampler: Sampler, policy: Policy, prompts: Sequence[Prompt], sampling: Sampling) -> Rollouts:
@@ -71,6 +74,18 @@ class MultiTurn:
                 _play(turns, list(islice(waiting, count * sampling.group_size)))
         finally:
             self._close(plays)
+        self._report_faults(plays, len(prompts))
+        return _rollouts(policy, prompts, sampling, plays)
+
+    def _report_faults(self, plays: list[Play], prompts: int) -> None:
+        self._has_worked |= not all(play.fault for play in plays)
+        self._batches, self._prompts = self._batches + 1, self._prompts + prompts
+        if not self._has_worked and self._batches >= _BATCHES and self._prompts >= _PROMPTS:
+            raise MMRLError(
+                f"The environment has failed in every episode of the first {self._prompts} prompts, such as "
+                f"{plays[0].prompt.sample.where} ({plays[0].fault}). Fix it, or if it is only slow, raise "
+                "--model.tool_timeout."
+            )
         if (faulty := next((play for play in plays if play.fault), None)) and not self._warned:
             self._warned = True
             warnings.warn(
@@ -78,13 +93,12 @@ class MultiTurn:
                 "reward, and leaves its group. episode_end/fault has their share.",
                 stacklevel=1,
             )
-        return _rollouts(policy, prompts, sampling, plays)
 
     def _reset(self, groups: list[list[Play]]) -> None:
         jobs = []
         for group in groups:
             media = Media(group[0].prompt, self.conversation.adapter.cell)
-            opening = partial(self._opening, group[0].prompt)
+            opening = partial(self._opening, group[0].prompt, group[0].rules.sampling)
             jobs.append(
                 [Job(partial(self._begin, play, media._for_episode()), self.timeout, opening) for play in group]
             )
@@ -104,10 +118,10 @@ class MultiTurn:
         play.environment = self.environments.make(conversation.environment_of(sample), conversation.tools_of(sample))
         return play.environment.reset(media)
 
-    def _opening(self, prompt: Prompt, given: Any) -> Insert | None:
+    def _opening(self, prompt: Prompt, sampling: Sampling, given: Any) -> Insert | None:
         if given is None or given in ("", []):
             return None
-        content = Content(prompt.readers)
+        content = Content(prompt.readers, sampling.observation_tokens)
         parts = content.parts(given)
         return workers().submit(self.conversation.opening, prompt, parts, content.images, content.clips).result()[1]
 
@@ -122,7 +136,7 @@ class MultiTurn:
         jobs = [
             (p, p.environment, Job(partial(close, p.environment, bool(p.fault)), self.timeout))
             for p in plays
-            if p.environment
+            if p.environment is not None
         ]
         for play, environment, job in jobs:
             play.episode.reward = play.result(job)

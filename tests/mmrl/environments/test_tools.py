@@ -10,15 +10,21 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from lightning.pytorch import Callback
 from mmrl.datamodules import VideoDataModule
 from PIL import Image
 
 from mmrl import GRPO, MMRLError
 from mmrl.credit import DropTruncatedCredit
-from mmrl.environments import CropImage, Environment, Observation, SampleFrames, multi_turn
+from mmrl.environments import CropImage, Environment, Observation, SampleFrames, jobs, multi_turn
 from mmrl.environments.calls import calls_in
+from mmrl.environments.content import Content
 from mmrl.policy.conversation import Conversation
 from mmrl.policy.loading import load_adapter
+from mmrl.policy.preparer import Preparer
+from mmrl.policy.transcripts import split_transcript
+from mmrl.records.prompt import Readers
+from mmrl.records.sample import Response, Sample
 from mmrl.rewards import FunctionReward, Score, Span
 from mmrl.sources import Sampled
 from tests.datamodules.clips import numbers, write_clip
@@ -141,6 +147,8 @@ def test_an_episode_keeps_within_the_models_context(tiny):
         """Says much."""
         return "a" * 900
 
+    assert len(Content(Readers(), 9).parts("a" * 10**6)[0]["text"]) < 10**4
+
     rollouts = play(tiny(), [call("flood")] * 5, tools=[flood]).rollouts[0]
     assert (rollouts.episodes[0].end, len(rollouts.inserts[0])) == ("tokens", 1)
 
@@ -248,7 +256,7 @@ def test_a_template_with_tools_lists_them_and_one_that_loses_images_gets_a_user_
 
 def test_a_template_without_tools_gets_them_in_the_system_prompt_unless_that_names_them(tiny):
     conversation, record = Conversation(load_adapter(tiny()), {None: [CropImage().schema]}), sample("?")
-    for system, listed in [("Be brief.", True), ("Call crop_image.", False)]:
+    for system, listed in [("Be brief.", True), ("Never crop_images.", True), ("Call crop_image.", False)]:
         own = replace(
             record, messages=[{"role": "system", "content": [{"type": "text", "text": system}]}, *record.messages]
         )
@@ -326,3 +334,102 @@ def test_a_gap_in_a_sources_mask_is_refused(tiny):
 
     with pytest.raises(MMRLError, match="Gapped left a gap in completion_mask"):
         play(tiny(), ["abc"], source=Gapped())
+
+
+def test_odd_arguments_and_results_leave_an_episode_that_is_plain_json(tiny):
+    def odd(items: list) -> Observation:
+        """Changes what it is given.
+
+        Args:
+            items: Any.
+        """
+        items.append(object())
+        return Observation((picture(0), "a"), np.float32(0.5), state=[1], region=np.arange(2))
+
+    deep = '<tool_call>{"name": "odd", "arguments": {"items": ' + "[" * 600 + "]" * 600 + "}}</tool_call>"
+    scripts = [call("odd", items=[float("nan"), "\ud800"]), "1"], [deep, "1"]
+    rollouts = play(tiny(), *scripts, tools=[odd], max_new_tokens=1350).rollouts[0]
+    first, second = (json.loads(json.dumps(each.plain(), allow_nan=False)) for each in rollouts.episodes)
+    assert (first["calls"][0]["arguments"], first["step_rewards"]) == ({"items": ["nan", "\ud800"]}, [0.5, 0])
+    assert (rollouts.episodes[0].media, rollouts.inserts[0][0].state) == (1, "[1]")
+    assert "nested" in second["calls"][0]["error"]
+
+
+def test_an_async_tool_that_blocks_its_loop_does_not_fail_all_later_ones(monkeypatch):
+    monkeypatch.setattr(jobs, "_GRACE", 0.05)
+    release = threading.Event()
+
+    async def block():
+        release.wait(30)
+
+    with pytest.raises(TimeoutError):
+        jobs.Job(block, 0.2).result()
+    try:
+        release.wait(0.5)
+        assert jobs.Job(lambda: asyncio.sleep(0, "done"), 5).result() == "done"
+    finally:
+        release.set()
+
+
+def test_an_environment_that_never_works_stops_the_run(tiny):
+    class Broken(Environment):
+        def step(self, text):
+            raise KeyError("typo")
+
+    with pytest.warns(UserWarning, match="failed"), pytest.raises(MMRLError, match=r"every episode.*16 prompts.*typo"):
+        play(tiny(), ["1"], samples=[sample("a"), sample("b")], steps=9, environment_factory=Broken)
+
+
+def test_tools_show_no_more_than_a_media_check_allows(tiny, tmp_path):
+    class Keep(Callback):
+        def on_validation_batch_end(self, trainer, module, outputs, *_):
+            seen.append(outputs["scored"].inserts[0][0].context.sample)
+
+    write_clip(str(tmp_path / "a.mp4"), count=60, rate=10)
+    red_square().images[0].save(tmp_path / "a.png")
+    path = write_jsonl(tmp_path / "d.jsonl", [{"problem": "?", "answer": "1", "image": "a.png", "video": "a.mp4"}])
+    seen, script = [], [ZOOM + call("sample_frames", start_time=2, end_time=4), "1"]
+    module = build(tiny(), GRPO, sampler=Scripted(script), tools=["CropImage", SampleFrames(3)], max_new_tokens=400)
+    source = VideoDataModule(val=str(path), num_frames=2, media_checks=["hidden", "shuffled"], num_workers=0)
+    make_trainer(callbacks=[Keep()]).validate(module, source)
+    plain, hidden, shuffled = seen
+    assert (np.any(plain.images[0]), np.any(hidden.images[0]), hidden.videos[0].frames.any()) == (True, False, False)
+    assert numbers(plain.videos[0]) == sorted(numbers(shuffled.videos[0])) == [20, 30, 40]
+    assert numbers(shuffled.videos[0]) != [20, 30, 40]
+
+
+def chat(*turns, **fields):
+    return Sample([{"role": role, "content": [{"type": "text", "text": text}]} for role, text in turns], **fields)
+
+
+def test_rl_on_a_chat_starts_at_its_last_question():
+    asked = [("user", "First?"), ("assistant", ZOOM), ("tool", "."), ("assistant", "A"), ("user", "Second?")]
+    record = chat(*asked, ("assistant", ZOOM), ("tool", "."))
+    assert split_transcript(record, [], [], every_turn=False)[0].messages == chat(*asked).messages
+
+
+def test_a_transcripts_turn_ends_as_the_template_has_it_and_a_refusal_names_the_record(tiny):
+    adapter = load_adapter(tiny())
+    adapter.processor.chat_template = (  # no turn has an end token, as in GLM's, and roles alternate, as in Gemma's
+        "{% for m in messages %}{% if (m.role == 'user') != (loop.index is odd) %}{{ raise_exception('Alternate') }}"
+        "{% endif %}<|im_start|>{{ m.role }}:{{ m.content[0].text }}{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant:{% endif %}"
+    )
+    preparer = Preparer(adapter, None, responses="required", conversation=Conversation(adapter, {None: []}))
+    turns, fields = [("user", "?"), ("assistant", "Hm"), ("tool", ".")], {"responses": [Response("1")], "origin": "a:1"}
+    ((ids, insert),) = preparer(chat(*turns, **fields), []).earlier_turns
+    assert (adapter.tokenizer.decode(ids), insert.context.text[:5]) == ("Hm<|im_start|>", "user:")
+    with pytest.raises(MMRLError, match=r"a:1: the chat template refuses messages of user, user"):
+        preparer(chat(*turns, ("user", "And?"), **fields), [])
+
+
+def test_an_image_that_comes_back_keeps_to_its_records_max_pixels(tiny):
+    adapter, images = load_adapter(tiny()), [picture(0, 840, 840)] * 3
+    record = chat(("user", "?"), ("assistant", ZOOM), ("tool", "."), responses=[Response("1")], images=images)
+    record.messages[0]["content"] += [{"type": "image"}]
+    record.messages[2]["content"] += [{"type": "image"}] * 2
+    record.image_options |= {0: {"max_pixels": 56**2}, 2: {"max_pixels": 84**2}}
+    prompt = Preparer(adapter, None, responses="required", conversation=Conversation(adapter, {None: []}))(
+        record, images
+    )
+    assert [each.pixels.shape[-1] for each in prompt.earlier_turns[0][1].context.media] == [56, 84]
