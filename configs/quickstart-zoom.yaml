@@ -1,4 +1,5 @@
-# After quickstart-zoom-sft, GRPO teaches where to zoom. The digits cannot be read at the size that the model first sees.
+# After quickstart-zoom-sft, GRPO finds out where a sheet has its price and its weight. The digits cannot be read at
+# the size that the model first sees.
 seed_everything: 0
 model:
   class_path: mmrl.GRPO
@@ -13,8 +14,9 @@ model:
     max_new_tokens: 64
     freeze_vision: true
     freeze_embeddings: true
-    learning_rate: 4.0e-6
+    learning_rate: 8.0e-6
     warmup_steps: 3
+    lr_decay: linear
 data:
   class_path: mmrl.datamodules.ImageDataModule
   init_args:
@@ -22,12 +24,12 @@ data:
     val: builtin:digit-row@val
     test: builtin:digit-row@test
     system_prompt: You can zoom.  # it names the tool, so no schema is added
-    shuffle: false  # left and right take turns, so that no batch favours a side
+    shuffle: false  # the two questions take turns, so that no batch favours a side
     batch_size: 4
     val_batch_size: 50
     num_workers: 1
 trainer:
-  max_steps: 35
+  max_steps: 36
   callbacks:  # a group that has learnt where to look ties, which is no cause for a warning here
     - {class_path: RolloutMonitor, init_args: {limit: 1}}
   default_root_dir: runs/quickstart-zoom

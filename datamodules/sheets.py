@@ -65,7 +65,7 @@ class RedDigit(Sheets):
 
 
 class DigitRow(Sheets):
-    """Four digits in a row, of which the first or the last is asked for. At 256 pixels they are 2 pixels high."""
+    """A row of four digits: first a price, and last a weight, which nothing says. At 256 pixels they are 2 high."""
 
     side, square = 2000, 40
 
@@ -74,10 +74,10 @@ class DigitRow(Sheets):
         self.boxes = [self.box(left, 1000) for left in (200, 700, 1200, 1700)]
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        digits, (end, place) = self.layouts[index], [("left", 0), ("right", -1)][index % 2]
+        digits, (asked, place) = self.layouts[index], [("price", 0), ("weight", -1)][index % 2]
         return {
             "id": f"row-{self.split}-{index + 1}",
-            "problem": f"Which digit is on the {end}?",
+            "problem": f"Which digit is the {asked}?",
             "image": self.draw(dict(zip(self.boxes, digits, strict=True)), "black"),
             "box": list(self.boxes[place]),
             "answer": str(digits[place]),
@@ -85,7 +85,7 @@ class DigitRow(Sheets):
 
 
 class DigitRowZooms(DigitRow):
-    """Transcripts that zoom in on either end and read it. Their question names none, so they teach no place to look."""
+    """Transcripts that zoom in on either end and read it. Their question says not which, so they teach no place."""
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         record = super().__getitem__(index)

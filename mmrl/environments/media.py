@@ -8,6 +8,7 @@ from threading import Lock
 from typing import Self
 
 import numpy as np
+import torch
 from PIL.Image import Image
 
 from mmrl.records.clip import Clip
@@ -17,8 +18,14 @@ from mmrl.utils.errors import RecordError
 
 @cache
 def workers() -> ThreadPoolExecutor:
-    """For decoding and resizing. Each of these threads keeps a video decoder and torch's own threads."""
-    return ThreadPoolExecutor(8, "mmrl-media")
+    """For decoding and resizing. Each of these threads keeps a video decoder."""
+    return ThreadPoolExecutor(8, "mmrl-media", _single_threaded)
+
+
+def _single_threaded() -> None:
+    """With more OpenMP threads than cores, every small operation of the model waits for one to wake."""
+    torch.get_num_threads()  # a thread's first call would undo the next
+    torch.set_num_threads(1)  # threads that have run torch before keep their own number
 
 
 class Media:
