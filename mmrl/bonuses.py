@@ -2,16 +2,21 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from mmrl.records.clip import Clip
 from mmrl.records.part import Part, Run, Traits
 from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Rollouts
 from mmrl.signals import ShuffledFrames
 from mmrl.utils.errors import require
+from mmrl.utils.seeds import generator
 
 __all__ = ["Bonus", "LengthBonus", "TemporalBonus"]
 
@@ -59,6 +64,9 @@ class TemporalBonus(Bonus):
     def __call__(self, rollouts: Rollouts, ask_again: AskAgain) -> Float[Tensor, "batch"]:
         videos = {index: rows for index, rows in rollouts.groups().items() if rollouts.prompts[index].has_order}
         prompts = [ShuffledFrames().prompt_of(rollouts.prompts[index], rollouts.sampling.seed) for index in videos]
+        # What a tool returns is shuffled too.
+        shuffle = partial(_shuffled_clip, seed=rollouts.sampling.seed)
+        prompts = [replace(each, readers=replace(each.readers, altered=shuffle)) for each in prompts]
         shuffled = ask_again(prompts, rollouts.sampling.group_size // 2)
         bonus = torch.zeros_like(rollouts.reward)
         for rows, others in zip(videos.values(), shuffled.groups().values(), strict=True):
@@ -67,6 +75,12 @@ class TemporalBonus(Bonus):
                 bonus[rows] = torch.where(accuracy > _CORRECT, self.bonus, 0).to(bonus)
         rollouts.log("shuffled_accuracy", shuffled.accuracy)
         return bonus
+
+
+def _shuffled_clip(item: Any, seed: int) -> Any:
+    if not isinstance(item, Clip):
+        return item
+    return replace(item, frames=item.frames[torch.randperm(len(item), generator=generator(seed, *item.times)).numpy()])
 
 
 class LengthBonus(Bonus):

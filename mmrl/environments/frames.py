@@ -1,5 +1,6 @@
 """The tool that shows more frames."""
 
+from dataclasses import replace
 from typing import Any
 
 from mmrl.environments.base import Observation, Tool, ToolError, schema_of
@@ -43,4 +44,4 @@ class SampleFrames(Tool):
         if (clip := media.clip(start, end, self.num_frames, self.max_pixels)) is None:
             raise ToolError(f"The video has no frame from {start:g} to {end:g} seconds.")
         times = ", ".join(f"{round(time, 2):g}" for time in clip.times)
-        return Observation([f"Frames at {times} seconds:\n", clip], region=(start, end))
+        return Observation([f"Frames at {times} seconds:\n", replace(clip, is_cut=False)], region=(start, end))

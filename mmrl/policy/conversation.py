@@ -13,6 +13,7 @@ from jinja2 import TemplateError
 from PIL.Image import Image
 
 from mmrl.policy.adapters import Adapter
+from mmrl.policy.adapters.base import with_time_notes
 from mmrl.records.clip import Clip
 from mmrl.records.insert import Insert
 from mmrl.records.prompt import Prompt
@@ -180,6 +181,8 @@ class Conversation:
         An image without ``options`` of its own keeps to the ``max_pixels`` of the prompt's first.
         """
         written = self._as_written(messages)
+        if not self.adapter.writes_times:
+            written = with_time_notes(Sample(written), clips).messages
         return self._insert(self._after_turn(written), written, images, clips, of, options)
 
     def markup(self, text: str, images: Sequence[Image], of: Prompt) -> Insert:

@@ -136,12 +136,13 @@ def _risks(name: str, value: Any, within: bool = False) -> Iterator[str]:
             yield path
         for key, each in dict(value["init_args"]).items():
             yield from _risks(key, each, within=True)
-    elif within and value and _REACHING.fullmatch(name):
+    elif within and value and (name == "teachers" or _REACHING.fullmatch(name)):
         yield str(value)
     elif isinstance(value, str):
         # Other than by a bare name, a reward is a user's code, and attention is a kernel from the Hub.
         names_code = _REWARDS.fullmatch(name) or name == "attn_implementation"
-        if _FILE_FUNCTION.fullmatch(value) or (names_code and not value.isidentifier()):
+        # trust_remote_code would cover a teacher of the checkpoint's choice.
+        if name == "teacher" or _FILE_FUNCTION.fullmatch(value) or (names_code and not value.isidentifier()):
             yield value
     else:
         for key, each in _items(value):

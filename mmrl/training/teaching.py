@@ -25,7 +25,11 @@ def check_teachers(loop: TrainingLoop, signals: Iterable[Signal]) -> None:
     """Reject a teacher that is missing, that nothing reads, or that the data or the rewards do not suit."""
     signals, teachers, module = list(signals), loop.teachers.teachers, type(loop).__name__
     read, names = {each.teacher for each in signals if isinstance(each, TeacherLogp)}, {each.name for each in teachers}
-    require(read <= names, f"{module} needs a teacher here. Set --model.teacher to a model's name, or to a Teacher.")
+    require(
+        read <= names,
+        f"{module} needs a teacher here. Set --model.teacher to a model's name or a Teacher, under Distill, TGDPO or "
+        "an RL method.",
+    )
     require(
         names <= read,
         f"Nothing in {module} reads the teacher. Use --model Distill, or add a rule or a term that does, such as "

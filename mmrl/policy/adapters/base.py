@@ -80,8 +80,8 @@ class Adapter:
         """Apply the chat template, unless given its text. Resize the media, by the processor or by qwen-vl-utils."""
         resizer = QwenResizer(self.processor, self.processor_kwargs) if qwen_vl_utils else None
         media = self._in_order(sample, images, clips)
-        if not self.writes_times and any(clip.time_note for clip in clips):
-            sample = _with_time_notes(sample, clips)
+        if not (self.writes_times or text) and any(clip.time_note for clip in clips):
+            sample = with_time_notes(sample, clips)
         try:
             self._check(sample, clips, resizer)
         except RecordError as error:
@@ -267,7 +267,7 @@ def _placeholders(owner: Any) -> list[int]:
     return [index for index in ids if index is not None]
 
 
-def _with_time_notes(sample: Sample, clips: Sequence[Clip]) -> Sample:
+def with_time_notes(sample: Sample, clips: Sequence[Clip]) -> Sample:
     """The sample with a line ahead of each cut clip that says which part of its video it shows."""
     notes, messages = iter(clip.time_note for clip in clips), []
     for message in sample.messages:

@@ -7,9 +7,10 @@ import pytest
 import torch
 from lightning.pytorch import Callback
 from torch.nn.functional import normalize
+from torch.utils.data import DataLoader
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from mmrl import GRPO, PEPO, PGPO, SFT, VPPO, Distill, MMRLError, Teacher, VideoKTR
+from mmrl import GRPO, PEPO, PGPO, SFT, TGRPO, VPPO, Distill, MMRLError, Teacher, VideoKTR
 from mmrl.credit import AnchorCredit, THRCredit, ToolUseCredit
 from mmrl.environments import CropImage
 from mmrl.policy.paths.packed import SharedPrefixPath
@@ -18,8 +19,8 @@ from mmrl.samplers import NativeSampler
 from mmrl.samplers.vllm.shared import VLLMSampler
 from mmrl.signals import BlackenedPatches, HiddenVision, ShuffledFrames
 from mmrl.signals.observation import HiddenObservations
-from tests.helpers import Checksum, fit, flat, make_policy, mixed_samples, picture, relative_error, sample
-from tests.mmrl.environments.players import Slides, call, play, save_caller
+from tests.helpers import Checksum, clip, fit, flat, make_policy, mixed_samples, picture, relative_error, sample
+from tests.mmrl.environments.players import Scripted, Slides, call, play, save_caller
 from tests.mmrl.samplers.vllm.stand_in import StandIn
 from tests.mmrl.teachers.models import build, data, save_teacher
 from tests.tiny import ALL_FAMILIES, FAMILIES
@@ -164,6 +165,19 @@ def test_tool_dependence_hides_what_came_back_and_no_markup(tiny):
     )
     assert seen.metrics[0]["train/used_observations"] == 0
     assert rollouts.token_advantage[:2][rollouts.turn[:2] == 0].max() <= 0
+
+
+def test_t_grpos_shuffled_episodes_get_shuffled_frames(tiny):
+    seen = []
+
+    script, samples = [call("sample_frames", start_time=0, end_time=9), "1"], [sample("?", videos=[clip(0, 8)])]
+    module = build(tiny(), TGRPO, sampler=Scripted(script), tools=["SampleFrames"], length_bonus=0, max_new_tokens=200)
+    generate = module.generate
+    module.generate = lambda *arguments: seen.append(generate(*arguments)) or seen[-1]
+    fit(module, data=DataLoader(samples, collate_fn=list))
+    ordered, shuffled = (each.inserts[0][0].context.media[0].digests for each in seen)
+    assert ordered != shuffled
+    assert sorted(ordered) == sorted(shuffled)
 
 
 def test_hidden_states_serve_a_rule_and_attention_is_refused(caller):

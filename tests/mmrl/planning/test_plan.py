@@ -57,7 +57,12 @@ def test_a_micro_batch_of_3b_takes_few_operations(plan):
     assert update["sent_gb"] == pytest.approx(7 / 8 * (2 * weights + 2 * 2.77e9 + 4 * weights) / 1e9, rel=0.01)
 
 
-@pytest.mark.parametrize("recipe", [name for name in recipes() if "quickstart" not in name])
+GPU_RECIPES = [name for name in recipes() if "quickstart" not in name]
+
+
+@pytest.mark.parametrize(
+    "recipe", [pytest.param(x, marks=[pytest.mark.long] * (x != "geometry3k")) for x in GPU_RECIPES]
+)
 def test_every_gpu_recipe_takes_under_70_gib(recipe, plan, shape):
     text = recipes()[recipe].read_text()
     name = re.search(r"model_name: \S*?(Qwen3\S*?B|\d+B)", text)[1]
@@ -69,6 +74,15 @@ def test_every_gpu_recipe_takes_under_70_gib(recipe, plan, shape):
     found = plan(f"--config {recipe} {one_update} {teacher}", name)
     assert found["fits"]
     assert found["phases"]["at_rest"]["peak_gib"] < found["phases"]["update"]["peak_gib"] <= found["peak_gib"] < 70
+
+
+def test_observations_and_a_critic_add_to_the_plan(plan):
+    words = "--data.batch_size 1 --model.group_size 2 --model.max_new_tokens 16 --media_size 112x112 --text_tokens 40"
+    plain, tools, critic = (
+        plan(f"{more} {words}", "qwen2_5_vl")["phases"]["update"]["tflop"]
+        for more in ("", "--model.tools [CropImage] --model.max_observation_tokens 400", "--model PPO")
+    )
+    assert min(tools, critic) > 1.5 * plain
 
 
 def test_the_peak_is_that_of_a_real_run(tmp_path, plan, mmrl, monkeypatch):

@@ -227,6 +227,15 @@ def test_a_resumed_run_equals_an_unbroken_one_with_its_moving_average(tiny, tmp_
     assert type(VisionOPD.load_from_checkpoint(tmp_path / "last.ckpt").teacher) is Teacher
 
 
+def test_a_checkpoints_teacher_is_restored_only_with_trust(tiny, other, tmp_path):
+    module = build(tiny(), teacher=other)
+    fit(module, data=data())
+    module.trainer.save_checkpoint(tmp_path / "last.ckpt")
+    with pytest.warns(UserWarning, match="teacher"):
+        assert type(module).load_from_checkpoint(tmp_path / "last.ckpt", trust_checkpoint=False).teacher is None
+    assert type(module).load_from_checkpoint(tmp_path / "last.ckpt", trust_checkpoint=True).teacher.model_name == other
+
+
 def test_the_starting_model_teaches_with_the_solution_and_never_changes(tiny):
     module = build(tiny(), OPSD, learning_rate=1e-2)
     rollouts = fit(module, 2, data(records(solution=["S"] * 4))).rollouts[1]
