@@ -80,7 +80,9 @@ class TemporalBonus(Bonus):
 def _shuffled_clip(item: Any, seed: int) -> Any:
     if not isinstance(item, Clip):
         return item
-    return replace(item, frames=item.frames[torch.randperm(len(item), generator=generator(seed, *item.times)).numpy()])
+    return replace(
+        item, frames=item.frames[torch.randperm(len(item), generator=generator(seed, str(item.times))).numpy()]
+    )
 
 
 class LengthBonus(Bonus):

@@ -31,7 +31,8 @@ from torch.utils.data import DataLoader
 from transformers import AutoConfig, AutoModelForImageTextToText, BertConfig, BertModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from mmrl import advantages, credit, modules, objectives
+from mmrl import Teacher, advantages, credit, modules, objectives
+from mmrl.environments import CuriosityBonus, ToolCostBonus
 from mmrl.pages.explanation import explain
 from mmrl.policy.lora import LoRA
 from mmrl.policy.policy import SIMILARITY
@@ -52,6 +53,7 @@ from tests.helpers import (
     video_samples,
 )
 from tests.mmrl import talker
+from tests.mmrl.environments.players import Slides
 from tests.mmrl.scaling.launch import PROCESSES
 from tests.mmrl.test_every_method import OBJECTIVES, OTHERS, RULES, Bench, name_of
 from tests.second_device_attention import KERNELS, efficient_forward
@@ -304,6 +306,9 @@ def unsupported(completion):
     return ["<answer>", "check"]
 
 
+EPISODES = {"environment_factory": Slides(least=1), "max_turns": 3, "max_new_tokens": 12}
+
+
 def runs():
     """For each run: the kind of model, the module, a callback and the module's options."""
     encoder = {"freeze_vision": False}
@@ -313,6 +318,7 @@ def runs():
     bonus = AdaptiveEntropyBonus(target_share=1.1, step=0.1, max_coef=0.1)
     exact_kl = {"credit": credit.VPPOCredit(exact_kl=True), "minibatches": 2, "micro_batch_tokens": 128}
     lora = {"lora": LoRA(4), "passes": 2}
+    by_turn = {"credit": [credit.GiGPOCredit(), credit.ToolUseCredit()], "bonuses": [CuriosityBonus(), ToolCostBonus()]}
     return {
         "PEPO": ("qwen2_5_vl", modules.PEPO, bonus, encoder),
         "VideoKTR": ("qwen3_vl", modules.VideoKTR, CollapseGuard(), {"gradient_checkpointing": True, **encoder}),
@@ -322,6 +328,9 @@ def runs():
         "PAPO": ("smolvlm", modules.PAPO, SamplerGapMonitor(), {"through_blackened": True, **off_policy}),
         "Perceval with LoRA": ("qwen2_5_vl", modules.Perceval, RolloutMonitor(), {"judge": unsupported, **lora}),
         "DAPO on the plain path": ("qwen2_5_vl", modules.DAPO, STARE(target_share=1.1), plain),
+        "episodes": ("qwen3_vl", modules.PEPO, RolloutMonitor(), {**EPISODES, **by_turn}),
+        "a critic": ("qwen2_5_vl", modules.StepPO, RolloutMonitor(), {**EPISODES, "passes": 2}),
+        "a teacher": ("qwen2_5_vl", modules.Distill, RolloutMonitor(), {**EPISODES, "teacher": Teacher(hint="Go.")}),
         "EM-FT with no adapter": ("llava", modules.GRPO, EntropyMinimisation(), {"max_new_tokens": 3}),
     }
 
@@ -478,17 +487,18 @@ def test_each_layer_makes_one_attention_call_for_all_prompts_and_windows(second,
     assert relative_error(gradient, score(make_policy(model, freeze_vision=False), video_samples())) < 0.1
 
 
-def train_in_bf16(device, model, precision):
+def train_in_bf16(device, model, precision, options):
     recorder = Recorder()
     with second_device.counting() as counts:
         trainer = trainer_on(device, precision, max_steps=1, callbacks=[recorder])
-        trainer.fit(module_for(modules.PEPO, model, kl_coef=0.1, gradient_checkpointing=True), batch())
+        trainer.fit(module_for(modules.PEPO, model, kl_coef=0.1, gradient_checkpointing=True, **options), batch())
     return counts.calls, recorder.metrics[0]
 
 
-@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
-def test_a_run_in_bf16_samples_and_learns_by_flash_attention_alone(second, for_flash, precision):
-    calls, metrics = second(train_in_bf16, for_flash(), precision)
+@pytest.mark.parametrize(("precision", "options"), [("bf16-mixed", {}), ("bf16-true", {}), ("bf16-mixed", EPISODES)])
+def test_a_run_in_bf16_samples_and_learns_by_flash_attention_alone(second, for_flash, precision, options):
+    calls, metrics = second(train_in_bf16, for_flash(), precision, options)
+    assert not options or metrics["train/turns"] > 1
     assert min(calls[name] for name in (FLASH, "_flash_attention_backward", "decode_attention")) > 3
     assert calls[EFFICIENT] == calls[SDPA] == 0
     assert metrics["train/grad_norm"] > 0

@@ -32,10 +32,10 @@ class ConfigParser(LightningArgumentParser):
 
     # jsonargparse gives each class's options to a parser of this type, with the earlier ones as the namespace.
     # To it a teacher's name and a Teacher are two types, of which the later would replace the other.
-    def parse_args(self, args: Any = None, namespace: Any = None, **kwargs: Any) -> Any:
+    def parse_args(self, args: Any = None, namespace: Any = None, *rest: Any, **kwargs: Any) -> Any:
         if args and str(args[0]).startswith("--teacher."):
             namespace = _with_whole_teacher(namespace)
-        return super().parse_args(args, namespace=namespace, **kwargs)
+        return super().parse_args(args, namespace, *rest, **kwargs)
 
     def parse_object(self, obj: Any, namespace: Any = None, **kwargs: Any) -> Any:
         if namespace is None or "teacher" not in obj:

@@ -37,7 +37,7 @@ class OPIDCredit(TokenCredit):
         )
 
     def teachers(self, teacher: Teacher | None) -> list[Teacher]:
-        hint = teacher and teacher.hint
+        hint = teacher.hint if teacher else None
         require(
             bool(hint and hint.function),
             "OPIDCredit needs a function that writes the skills. Set --model.teacher "

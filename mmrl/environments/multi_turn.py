@@ -98,10 +98,8 @@ class MultiTurn:
         jobs = []
         for group in groups:
             media = Media(group[0].prompt, self.conversation.adapter.cell)
-            opening = partial(self._opening, group[0].prompt, group[0].rules.sampling)
-            jobs.append(
-                [Job(partial(self._begin, play, media._for_episode()), self.timeout, opening) for play in group]
-            )
+            then = partial(self._opening, group[0].prompt, group[0].rules.sampling)
+            jobs.append([Job(partial(self._begin, play, media._for_episode()), self.timeout, then) for play in group])
         for group, own in zip(groups, jobs, strict=True):
             openings = [play.result(job) for play, job in zip(group, own, strict=True)]
             if any(openings):

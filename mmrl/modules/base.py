@@ -178,7 +178,7 @@ class PolicyModule(Checkpointed):
                 f"No room is left for a prompt in a context of {adapter.context_length} tokens. "
                 "Lower --model.max_new_tokens, or set --model.max_prompt_tokens above 0.",
             )
-            conversation = self.environments and Conversation(adapter, self.environments.schemas)
+            conversation = Conversation(adapter, self.environments.schemas) if self.environments else None
             self._preparer = Preparer(adapter, limit, conversation=conversation)
         return self._preparer
 

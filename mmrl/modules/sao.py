@@ -28,8 +28,8 @@ class SAO(PPO):
         objective: Objective | None = None,
         **kwargs: Any,
     ) -> None:
-        own = {"critic_updates": critic_updates, "critic_warmup_steps": critic_warmup_steps}
-        super().__init__(model_name, lam=lam, objective=objective or SAOLoss(), **own | kwargs)
+        kwargs |= {"critic_updates": critic_updates, "critic_warmup_steps": critic_warmup_steps}
+        super().__init__(model_name, lam=lam, objective=objective or SAOLoss(), **kwargs)
 
     def _freeze_critic(self, model: Policy) -> None:
         for name, weight in model.named_parameters():

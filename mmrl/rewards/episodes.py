@@ -29,7 +29,7 @@ class EnvironmentReward(_OfEpisodes):
     judges_answer = True
 
     def score(self, completion: Completion) -> float | None:
-        return completion.episode and completion.episode.reward
+        return completion.episode.reward if completion.episode else None
 
 
 class CropIoU(_OfEpisodes):

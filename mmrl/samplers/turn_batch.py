@@ -22,7 +22,7 @@ from mmrl.utils.devices import is_accelerator, upload
 class TurnBatch:
     """``Turns`` on the packed path. As in ``DecodeBatch``, whose random numbers it has, a step works in place."""
 
-    context_length = None
+    context_length: int | None = None
 
     def __init__(
         self,

@@ -1,6 +1,6 @@
 """What is logged about completions."""
 
-from typing import get_args
+from typing import Any, get_args
 
 import torch
 
@@ -34,7 +34,7 @@ def tally_episodes(tally: Tally, stage: str, rollouts: Rollouts) -> None:
     """Add the use of tools, so that it cannot die out unseen."""
     if not (episodes := [each for each in rollouts.episodes if each]):
         return
-    figures = {
+    figures: dict[str, list[Any]] = {
         "turns": [len(each.turns) for each in episodes],
         "tool_calls": [len(each.calls) for each in episodes],
         "tool_errors": [call.error is not None for each in episodes for call in each.calls],

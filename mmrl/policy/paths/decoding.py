@@ -35,7 +35,7 @@ def _call(layer: nn.Module, *args: object, **kwargs: object) -> Tensor:
 class PackedDecoder:
     """A ``Decoder`` whose ``feed`` has no host sync, and updates its state in place."""
 
-    _cache_class = KVCache
+    _cache_class: Callable[..., KVCache] = KVCache
 
     def __init__(
         self,
