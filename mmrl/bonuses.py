@@ -80,9 +80,8 @@ class TemporalBonus(Bonus):
 def _shuffled_clip(item: Any, seed: int) -> Any:
     if not isinstance(item, Clip):
         return item
-    return replace(
-        item, frames=item.frames[torch.randperm(len(item), generator=generator(seed, str(item.times))).numpy()]
-    )
+    order = torch.randperm(len(item), generator=generator(seed, str(item.times)))
+    return replace(item, frames=item.frames[order.numpy()])
 
 
 class LengthBonus(Bonus):

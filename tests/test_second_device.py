@@ -440,7 +440,9 @@ def for_flash(tiny, tmp_path_factory):
         if "mrope_section" in config.text_config.rope_parameters:
             config.text_config.rope_parameters["mrope_section"] = [2, 1, 1]
         torch.manual_seed(0)
-        AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+        model = AutoModelForImageTextToText.from_config(config)
+        model.generation_config.eos_token_id = list(range(0, 256, 9))  # so that turns end
+        model.save_pretrained(folder)
         return str(folder)
 
     return save
