@@ -4,7 +4,7 @@ import math
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from importlib.util import find_spec
@@ -23,7 +23,7 @@ from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Rollouts, Sampling
 from mmrl.samplers.base import Sampler, SamplerRun
 from mmrl.samplers.routes import check_replay, store_reported
-from mmrl.samplers.turns import Turns, TurnsByPrompt
+from mmrl.samplers.turns import Turns
 from mmrl.samplers.vllm.media import Item, media_items
 from mmrl.samplers.vllm.models import as_vllm_reads, obstacle
 from mmrl.samplers.vllm.turns import Completions, QueuedTurns
@@ -126,18 +126,13 @@ class VLLMBase(Sampler):
 
     def turns(self, policy: Policy, prompts: Sequence[Prompt], sampling: Sampling) -> Iterator[tuple[int, Turns]]:
         with self._queue() as engine:
-            sample = partial(self, policy)
-            turns = (
-                QueuedTurns(_Queue(self, policy, engine), sample, prompts, sampling)
-                if engine
-                else TurnsByPrompt(sample, prompts, sampling)
-            )
+            turns = QueuedTurns(_Queue(self, policy, engine), partial(self, policy), prompts, sampling)
             turns.context_length = self._served()["max_model_len"]
             yield len(prompts), turns
 
-    def _queue(self) -> AbstractContextManager[Engine | None]:
-        """The engine, if it takes requests one at a time."""
-        return nullcontext()
+    @abstractmethod
+    def _queue(self) -> AbstractContextManager[Engine]:
+        """The engine, for requests that come one at a time."""
 
     def _served(self) -> dict[str, Any]:
         if self._engine is None:
@@ -146,17 +141,15 @@ class VLLMBase(Sampler):
 
     def _check_length(self, prompt: Prompt, sampling: Sampling) -> None:
         self._check_truncation(self._served())
-        # A later turn has a limit of its own, which fits. It may share a call with turns that have a longer one.
-        if len(prompt) + sampling.max_new_tokens > (most := self._served()["max_model_len"]) and not prompt.stream:
+        if len(prompt) + sampling.max_new_tokens > (most := self._served()["max_model_len"]):
             raise RecordError(
                 f"{prompt.sample.where}: its {len(prompt)} tokens and {sampling.max_new_tokens} new ones do not fit "
                 f"vLLM's max_model_len of {most}. Raise that or vLLM's memory, or set --model.max_prompt_tokens."
             )
 
     def _settings(self, policy: Policy, prompt: Prompt, sampling: Sampling) -> dict[str, Any]:
-        most = min(sampling.max_new_tokens, self._served()["max_model_len"] - len(prompt))
         # vLLM adds each completion's number to the seed, which must still fit 63 bits.
-        own = {"max_tokens": most, "seed": derive_seed(sampling.seed, prompt.seed) >> 1}
+        own = {"max_tokens": sampling.max_new_tokens, "seed": derive_seed(sampling.seed, prompt.seed) >> 1}
         return _settings(policy, sampling) | {"top_k": self.top_k, "top_p": self.top_p} | own
 
     def _request(self, policy: Policy, prompt: Prompt, sampling: Sampling) -> Request:

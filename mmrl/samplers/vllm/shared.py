@@ -297,12 +297,12 @@ class VLLMSampler(VLLMBase):
         return (self._native.turns if self._native else super().turns)(policy, prompts, sampling)
 
     @contextmanager
-    def _queue(self) -> Iterator[Engine | None]:
-        if self._parallel:  # ranks that share an engine must agree on each batch of requests
-            yield None
-            return
-        with self._isolated():
-            yield Engine(self._submit, self._step)
+    def _queue(self) -> Iterator[Engine]:
+        if self._parallel:
+            yield _in_rounds(self._parallel)
+        else:
+            with self._isolated():
+                yield Engine(self._submit, self._step)
 
     @contextmanager
     def _isolated(self) -> Iterator[None]:
@@ -337,6 +337,21 @@ class VLLMSampler(VLLMBase):
         if self._owns_group and dist.is_initialized():
             dist.destroy_process_group()
         self._owns_group = False
+
+
+def _in_rounds(run: TensorParallel) -> Engine:
+    """Ranks that share an engine must agree on its requests, so it runs those that wait to their end."""
+    waiting: dict[object, Request] = {}
+
+    def submit(request: Request) -> object:
+        waiting[name := object()] = request
+        return name
+
+    def finished() -> dict[object, Reply]:
+        names = list(waiting)
+        return dict(zip(names, run(map(waiting.pop, names)), strict=True))
+
+    return Engine(submit, finished)
 
 
 def _engine_input(request: Request) -> Any:

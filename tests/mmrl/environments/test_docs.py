@@ -51,7 +51,7 @@ def test_every_public_name_is_on_a_page():
 def gradient(tiny, line):
     words = ["--model.model_name", tiny(), "--model.rewards", "[ExactAnswer]", "--model.group_size", "4"]
     words += ["--model.tools", f"[{__name__}:Paying]", "--model.max_turns", "3", "--model.max_new_tokens", "400"]
-    module = TrainerCLI(None, [*words, "--model.learning_rate", "1e-3", *shlex.split(line)]).model
+    module = TrainerCLI(None, [*words, "--model.temperature", "0.3", *shlex.split(line)]).model
     module.sampler = Scripted([ZOOMS[0], "1"], [ZOOMS[1] + THINKER, ZOOMS[0], "1"], ["1"], [ZOOMS[1]] * 3)
     columns = {"skill": ["Look."] * 4, "extra_info": [{"video_segment": [0, 0, 42, 28]}] * 4}
     for rule in module.credit:
@@ -80,7 +80,7 @@ def test_the_pages_command_and_environment_and_the_report(project, my_tools, mmr
         read_metrics(project / "runs/version_0")[0]["train/tool_calls"] == sum(len(x["calls"]) for x in episodes) / 32
     )
     page = (project / "runs/version_0/report.html").read_text()
-    assert re.search(r'class="observation">\s*<div class="media">\s*<figure><img src="data:image/jpeg', page)
+    assert re.search(r'class="observation">\s*<div class="media[ many]*">\s*<figure><img src="data:image/jpeg', page)
     assert "<tool_call>" not in page
     with pytest.warns(UserWarning, match="my_tools.py:add"):
         assert not GRPO.load_from_checkpoint(
