@@ -62,6 +62,7 @@ def script_trl(workload: Workload, processor: Any, model: torch.nn.Module) -> No
             tokens = [own[turn][min(ids.shape[1] - start, len(own[turn]) - 1)] for own in episodes]
             return torch.full_like(scores, -1e9).scatter(1, ids.new_tensor(tokens)[:, None], 0)
 
+        inputs.pop("token_type_ids", None)  # TRL adds them after a tool's image, and SmolVLM takes none
         return generate(**inputs, logits_processor=[force])
 
     model.generate = scripted

@@ -4,6 +4,7 @@ import sys
 from functools import cache
 
 import pytest
+from mmrl.datamodules.sheets import DigitRow, RedDigit
 
 from mmrl import GRPO, PEPO, SFT
 from mmrl.cli.recipes import recipes
@@ -120,6 +121,23 @@ def test_video_r1s_warm_start_and_benchmarks_run_on_records_in_its_layout(projec
     assert status == 0, printed
     status, printed = mmrl("compare", "runs", "--json")
     assert json.loads(printed)["benchmarks"] == [f"test/{name}" for name in benchmarks]
+
+
+def test_the_quickstarts_of_teachers_and_tools_run_with_a_tiny_model(project, mmrl, tiny):
+    short = "--trainer.max_steps 1 --trainer.limit_val_batches 1 --data.val_batch_size 2 --data.batch_size 2"
+    short += " --trainer.accelerator cpu --data.num_workers 0 --model.max_new_tokens 3"
+    small = ["--model.model_name", tiny("smolvlm"), "--model.processor_kwargs", "null"]
+    for name, words in [("quickstart-distill", small), ("quickstart-zoom-sft", small), ("quickstart-zoom", [])]:
+        status, printed = mmrl("fit", "--config", name, *short.split(), *words)
+        assert status == 0, printed
+    assert read_metrics(project / "runs/quickstart-distill/version_0")[1]["train/teacher_abs_gap"] > 0
+    assert read_metrics(project / "runs/quickstart-zoom-sft/version_0")[0]["train/length"] > 80  # the call, too
+
+
+def test_no_two_splits_share_a_sheet():
+    for cls in (RedDigit, DigitRow):
+        layouts = [tuple(layout) for split in ("train", "val", "test") for layout in cls(split).layouts]
+        assert len(set(layouts)) == len(layouts) > 5000
 
 
 @pytest.mark.pretrained
