@@ -3,7 +3,9 @@
 Both trainers get the same environment, chat template and tokens. Each still computes every token's distribution.
 """
 
+import atexit
 import json
+import tempfile
 from itertools import count
 from typing import Any
 
@@ -65,7 +67,14 @@ def script_trl(workload: Workload, processor: Any, model: torch.nn.Module) -> No
         inputs.pop("token_type_ids", None)  # TRL adds them after a tool's image, and SmolVLM takes none
         return generate(**inputs, logits_processor=[force])
 
-    model.generate = scripted
+    def by_episode(images: list, **options: Any) -> Any:
+        """TRL gives all the episodes' images as one list, which SmolVLM would take for one episode's."""
+        each = len(images) // len(episodes)
+        rows = images if isinstance(images[0], list) else [images[n : n + each] for n in range(0, len(images), each)]
+        return preprocess(rows, **options)
+
+    preprocess = processor.image_processor.preprocess
+    model.generate, processor.image_processor.preprocess = scripted, by_episode
 
 
 def script_mmrl(workload: Workload) -> dict[str, Any]:
@@ -79,7 +88,10 @@ def script_mmrl(workload: Workload) -> dict[str, Any]:
             drawn = super()._choose(logp, uniform.frac())
             return uniform.long().where(uniform >= 1, drawn)
 
-    tokenizer = AutoProcessor.from_pretrained(workload.model).tokenizer
+    processor, folder = AutoProcessor.from_pretrained(workload.model), tempfile.TemporaryDirectory()
+    atexit.register(folder.cleanup)
+    processor.chat_template, tokenizer = TEMPLATE, processor.tokenizer
+    processor.save_pretrained(folder.name)
     rows = [torch.tensor([token for turn in own for token in turn]) for own in scripts(workload, tokenizer)]
     ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).float()
     turn_batch.uniforms = lambda *_: ids
@@ -87,6 +99,6 @@ def script_mmrl(workload: Workload) -> dict[str, Any]:
     return {
         "environment_factory": Zoom,
         "sampler": Scripted(),
-        "chat_template_kwargs": {"chat_template": TEMPLATE},
+        "processor": folder.name,
         **lengths,
     }
