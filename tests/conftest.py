@@ -25,6 +25,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         group = "installed" if "installed" in item.fixturenames else item.nodeid.partition("::")[0]
         item.add_marker(pytest.mark.xdist_group(group))
+        if "two_nodes" in item.fixturenames:
+            item.add_marker(pytest.mark.long)
 
 
 def pytest_collection_finish():

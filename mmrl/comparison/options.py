@@ -14,7 +14,13 @@ _INCIDENTAL = re.compile(
 )
 _BOOKKEEPING = re.compile(r"Checkpoint$|ProgressBar$|Monitor$|^CompletionsTable$")
 # A config of an earlier release lacks later options. They count as off, or else as these.
-ADDED_DEFAULTS: Options = {"prefill": True}
+ADDED_DEFAULTS: Options = {
+    "max_turns": 5,
+    "max_observation_tokens": 8192,
+    "max_observation_media": 8,
+    "tool_timeout": 60.0,
+    "prefill": True,
+}
 _LONGEST_VALUE = 60
 _LONGEST_NAME = 100
 

@@ -123,6 +123,7 @@ def test_video_r1s_warm_start_and_benchmarks_run_on_records_in_its_layout(projec
     assert json.loads(printed)["benchmarks"] == [f"test/{name}" for name in benchmarks]
 
 
+@pytest.mark.long
 def test_the_quickstarts_of_teachers_and_tools_run_with_a_tiny_model(project, mmrl, tiny):
     short = "--trainer.max_steps 1 --trainer.limit_val_batches 1 --data.val_batch_size 2 --data.batch_size 2"
     short += " --trainer.accelerator cpu --data.num_workers 0 --model.max_new_tokens 3"

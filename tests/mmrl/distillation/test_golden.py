@@ -157,7 +157,7 @@ def test_pcsd_is_sdar_on_a_constant_gap_and_by_hand_on_a_falling_one():
     # The first window has mean 0.1 / 1.8 by weight, variance 0.25 and slope -1. The mean size of the gap is 0.5.
     noisy = 0.2 / 0.45
     first = torch.tensor(5 * ((1 - noisy) * 0.5 + noisy * 0.1 / 1.8)).sigmoid() * (1 - 0.3 / 0.5)
-    gate = PCSDLoss().gate(torch.tensor([[0.5, -0.5, 0]]), torch.tensor([[True, True, False]]))
+    gate = PCSDLoss().gate(torch.tensor([[0.5, -0.5, 0]]), bare_rollouts([[True, True, False]]))
     torch.testing.assert_close(gate[0, :2], torch.stack([first, torch.tensor(-2.5).sigmoid()]))
 
 

@@ -249,7 +249,7 @@ def test_a_template_with_tools_lists_them_and_one_that_loses_images_gets_a_user_
     (Path(shutil.copytree(tiny(), tmp_path / "m")) / "chat_template.jinja").write_text(CHATML.replace("IMAGES", images))
     rollouts = play(str(tmp_path / "m"), [f"<think>Hm.</think>{ZOOM}", "1"], tools=["CropImage"]).rollouts[0]
     assert rollouts.prompts[0].text.startswith(f"<|im_start|>system\n{json.dumps([CropImage().schema])} Use")
-    image = "<|vision_start|>" + "<|image_pad|>" * 9 + "<|vision_end|>"
+    image = "<|vision_start|>" + "<|image_pad|>" * 2 + "<|vision_end|>"
     seen = f"<|end|>\n<|im_start|>{role}\n{image.join(tags)}<|end|>\n<|im_start|>assistant\n"
     assert rollouts.episodes[0].transcript == f"<think>Hm.</think>{ZOOM}{seen}1<|end|>"
 

@@ -107,6 +107,7 @@ def test_a_run_killed_while_saving_keeps_the_checkpoint_before(words, mmrl, proj
     assert_same_end("runs/version_2", "runs/version_0", 3)
 
 
+@pytest.mark.long
 def test_fsdp_under_lightnings_own_launcher_is_killed_while_saving_and_resumes_in_the_middle_of_an_epoch(
     words, project
 ):
