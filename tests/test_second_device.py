@@ -354,10 +354,10 @@ def batch(video=True):
     return DataLoader(talker.samples()[not video :], batch_size=3, collate_fn=list)
 
 
-def train(device, model, run):
+def train(device, model, run, **changes):
     """The gradients of a rollout's updates. PEPO and its bonus start to act with the second rollout."""
     kind, cls, callback, options = runs()[run]
-    recorder, module = Recorder(), module_for(cls, model, **options)
+    recorder, module = Recorder(), module_for(cls, model, **options, **changes)
     steps = 2 if cls is modules.PEPO else module.minibatches * module.passes
     trainer_on(device, max_steps=steps, callbacks=[recorder, callback]).fit(module, batch(video=kind != "llava"))
     assert [gradient.device for gradient in recorder.gradients] == [torch.device(device)] * steps
