@@ -8,8 +8,10 @@ from mmrl.utils.errors import ConfigError, require, suggestion
 
 # Each of these has a module of its name beside this one, with its own options and help.
 TOOLS = {
+    "audit": "Measure which tokens really change the chance of a right answer, and score the credit rules by that.",
     "check": "List every bad record of a dataset, without loading a model.",
     "compare": "Compare runs over their seeds: curves, scores with intervals, and paired differences.",
+    "difficulty": "Score how hard each record is for a model, as the order of a curriculum.",
     "explain": "Show which tokens of a completion depend on the image, and on the order of frames.",
     "export": "Turn a checkpoint into a Hugging Face model folder, or a PEFT one.",
     "keep": "Turn the correct completions of a predict run into data for SFT.",

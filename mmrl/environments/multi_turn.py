@@ -10,8 +10,6 @@ from itertools import islice
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from mmrl.environments.content import Content
 from mmrl.environments.factory import Environments
@@ -20,11 +18,12 @@ from mmrl.environments.media import Media, workers
 from mmrl.environments.play import Play, Rules
 from mmrl.policy.adapters import FamilyAdapter
 from mmrl.policy.conversation import Conversation
-from mmrl.policy.policy import ENTROPY, LOGP, Policy
+from mmrl.policy.policy import Policy
 from mmrl.records.insert import Insert
 from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Rollouts, Sampling
 from mmrl.samplers.base import Sampler
+from mmrl.samplers.rows import rollouts_of
 from mmrl.samplers.turns import Turns
 from mmrl.utils.errors import MMRLError, require
 
@@ -75,7 +74,16 @@ class MultiTurn:
         finally:
             self._close(plays)
         self._report_faults(plays, len(prompts))
-        return _rollouts(policy, prompts, sampling, plays)
+        episodes = [play.finished() for play in plays]
+        return rollouts_of(
+            policy,
+            prompts,
+            sampling,
+            [play.sampled for play in plays],
+            truncated=torch.tensor([episode.end != "answered" for episode in episodes]),
+            inserts=[tuple(play.inserts) for play in plays],
+            episodes=episodes,
+        )
 
     def _report_faults(self, plays: list[Play], prompts: int) -> None:
         self._has_worked |= not all(play.fault for play in plays)
@@ -168,28 +176,3 @@ def _play(turns: Turns, plays: list[Play]) -> None:
                 turns.end(number)
         if starts:
             turns.start(starts)
-
-
-def _rollouts(policy: Policy, prompts: Sequence[Prompt], sampling: Sampling, plays: list[Play]) -> Rollouts:
-    def padded(rows: list[Any], dtype: torch.dtype) -> Tensor:
-        return pad_sequence([torch.tensor(row, dtype=dtype) for row in rows], batch_first=True)
-
-    ids, episodes = [play.sampled.ids for play in plays], [play.finished() for play in plays]
-    logp, entropies = padded([play.sampled.logp for play in plays], torch.float32), [p.sampled.entropy for p in plays]
-    if not logp.isfinite().all():
-        raise MMRLError("The model's logits are NaN or infinite. If it was training, lower --model.learning_rate.")
-    return Rollouts(
-        prompts=list(prompts),
-        group=torch.arange(len(prompts)).repeat_interleave(sampling.group_size),
-        completion_ids=padded(ids, torch.long),
-        completion_mask=padded([[True] * len(row) for row in ids], torch.bool),
-        truncated=torch.tensor([episode.end != "answered" for episode in episodes]),
-        texts=policy.adapter.tokenizer.batch_decode(ids, skip_special_tokens=True),
-        sampling=sampling,
-        inserts=[tuple(play.inserts) for play in plays],
-        episodes=list(episodes),
-        sampler_logp=logp,
-        old_logp=logp.clone(),
-        # Only the policy itself gives entropies, and so only then are the log-probs the trainer's.
-        signals={} if None in entropies else {ENTROPY: padded(entropies, torch.float32), LOGP: logp.clone()},
-    ).to(policy.device)

@@ -18,7 +18,7 @@ from mmrl.records.rollouts import Sampling
 from mmrl.records.sample import Message
 from mmrl.samplers.turns import Start, Turn
 from mmrl.utils.decoding import decode
-from mmrl.utils.errors import ConfigError, RecordError, brief
+from mmrl.utils.errors import ConfigError, brief
 
 
 @dataclass
@@ -127,7 +127,7 @@ class Play:
         try:
             return job.result()
         except Exception as error:
-            if isinstance(error, ConfigError) and not isinstance(error, RecordError):
+            if isinstance(error, ConfigError):
                 raise
             self.fault = self.fault or brief(error)
         return None

@@ -41,7 +41,7 @@ class Sampling:
 
 
 # The fields that hold an object for each row, or else are empty, and what stands in for a row that has none.
-_PER_ROW: dict[str, Any] = {"texts": "", "inserts": (), "episodes": None}
+_PER_ROW: dict[str, Any] = {"texts": "", "inserts": (), "episodes": None, "kinds": ""}
 
 
 def _unset() -> Tensor:
@@ -58,13 +58,19 @@ class Rollouts:
         prompts: The prompts.
         group: For each completion, the index of its prompt.
         completion_ids: The sampled ids, the EOS token included.
-        completion_mask: True on sampled tokens.
+        completion_mask: True on a completion's tokens.
+        sampled: The same, but False on the tokens that a source gave, such as a hint.
         loss_mask: True on the tokens that the loss covers.
         truncated: Whether the completion was truncated at the length limit.
         texts: The decoded completions, without special tokens.
         sampling: How the completions were sampled.
         inserts: For each completion, the observations between its turns, which only a pass of the model splices in.
         episodes: With tools or an environment, what happened in each completion. Otherwise None for each.
+        kinds: For each completion, how a source made it, such as "noisy". Empty for a plain one.
+        rescored: Whether the policy did not sample it, after its prompt. One pass then replaces its log-probs.
+        counted: Whether its reward enters its group's mean and standard deviation.
+        trained: Whether it is kept once the advantages are set.
+        version: How many updates the weights that sampled it had had.
         sampler_logp: Log-prob of each token, as the sampler gave it.
         old_logp: The same under the policy before it learns from these completions.
         rewards: Each reward by name, unweighted. NaN where it does not apply.
@@ -77,7 +83,7 @@ class Rollouts:
         signals: Per-token measures by name.
         step: How many updates the run has done.
         progress: The share of the run's updates that are done. 0 if the run has no set length.
-        first_update: Whether the policy is still the one that sampled these completions.
+        first_update: Whether the policy has yet to learn from these completions.
     """
 
     prompts: list[Prompt]
@@ -90,6 +96,12 @@ class Rollouts:
     sampling: Sampling = field(default_factory=Sampling)
     inserts: list[tuple[Insert, ...]] = field(default_factory=list)
     episodes: list[Episode | None] = field(default_factory=list)
+    sampled: Bool[Tensor, "batch token"] = field(default_factory=_unset)
+    kinds: list[str] = field(default_factory=list)
+    rescored: Bool[Tensor, "batch"] = field(default_factory=_unset)
+    counted: Bool[Tensor, "batch"] = field(default_factory=_unset)
+    trained: Bool[Tensor, "batch"] = field(default_factory=_unset)
+    version: Int[Tensor, "batch"] = field(default_factory=_unset)
     sampler_logp: Float[Tensor, "batch token"] = field(default_factory=_unset)
     old_logp: Float[Tensor, "batch token"] = field(default_factory=_unset)
     rewards: dict[str, Float[Tensor, "batch"]] = field(default_factory=dict)
@@ -103,6 +115,7 @@ class Rollouts:
     step: int = 0
     progress: float = 0.0
     first_update: bool = True
+    _rewarded: Bool[Tensor, "batch"] = field(default_factory=_unset, repr=False)
     _tally: Tally = field(default_factory=Tally, repr=False)
 
     def __post_init__(self) -> None:
@@ -113,7 +126,13 @@ class Rollouts:
             setattr(self, name, own if any(own) or len(own) == len(self) else [nothing] * len(self))
         for name, default in [
             ("loss_mask", self.completion_mask),
+            ("sampled", self.completion_mask),
             ("truncated", per_row.bool()),
+            ("rescored", per_row.bool()),
+            ("counted", ~per_row.bool()),
+            ("trained", ~per_row.bool()),
+            ("version", per_row.long()),
+            ("_rewarded", per_row.bool()),
             ("correct", per_row.bool()),
             ("sampler_logp", blank),
             ("old_logp", blank),

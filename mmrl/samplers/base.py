@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, Protocol
 
@@ -11,7 +11,8 @@ from mmrl.policy.policy import Policy
 from mmrl.policy.preparer import Preparer
 from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Rollouts, Sampling
-from mmrl.samplers.turns import Turns, TurnsByPrompt
+from mmrl.samplers.branches import Branch, branched
+from mmrl.samplers.turns import ByPrompt, Turn, Turns, TurnsByPrompt
 from mmrl.scaling.ranks import Ranks
 from mmrl.utils.arguments import KeepsArguments
 
@@ -47,7 +48,26 @@ class Sampler(KeepsArguments, ABC):
 
     def turns(self, policy: Policy, prompts: Sequence[Prompt], sampling: Sampling) -> Iterator[tuple[int, Turns]]:
         """For episodes: how many of the next prompts make a batch, and the batch. Each is finished before the next."""
-        yield len(prompts), TurnsByPrompt(partial(self, policy), prompts, sampling)
+        with self._by_prompt(policy, prompts, sampling) as turns:
+            yield len(prompts), turns
+
+    def branch(self, policy: Policy, branches: Sequence[Branch], sampling: Sampling) -> Rollouts:
+        """The whole completions of each branch, in order. ``sampling.group_size`` does not apply."""
+        ends, rests = policy.vocabulary.eos_ids.tolist(), dict[int, Turn]()
+        with self._by_prompt(policy, [], sampling) as turns:
+            rows = range(0)
+            for branch in branches:
+                rows = range(rows.stop, rows.stop + branch.count)
+                if rest := branch.rest(sampling, ends):
+                    turns.ask(branch.context(), rest, rows)
+            while turns.busy:
+                rests |= turns.advance()
+        return branched(policy, branches, sampling, [rests.get(row, Turn([], [])) for row in range(rows.stop)])
+
+    def _by_prompt(
+        self, policy: Policy, prompts: Sequence[Prompt], sampling: Sampling
+    ) -> AbstractContextManager[ByPrompt]:
+        return nullcontext(TurnsByPrompt(partial(self, policy), prompts, sampling))
 
     def close(self) -> None:
         """Release any engine or connection. The sampler may be used again afterwards."""

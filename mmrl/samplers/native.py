@@ -17,12 +17,13 @@ from mmrl.samplers.base import Sampler, SamplerRun
 from mmrl.samplers.decode_batch import BYTES_PER_LOGIT, DecodeBatch
 from mmrl.samplers.decode_check import fastest_way
 from mmrl.samplers.routes import check_replay
+from mmrl.samplers.rows import require_finite
 from mmrl.samplers.turn_batch import TurnBatch
 from mmrl.samplers.turns import Turns
 from mmrl.scaling.lockstep import in_lockstep
 from mmrl.scaling.ranks import Ranks
 from mmrl.utils.devices import free_memory
-from mmrl.utils.errors import MMRLError, require
+from mmrl.utils.errors import require
 
 # The shares of free memory that a decode batch may take, and that a sharded model's gathered weights may.
 _FOR_A_BATCH, _FOR_THE_WEIGHTS = 0.7, 0.5
@@ -110,8 +111,7 @@ class NativeSampler(Sampler):
         lengths = whole["mask"].sum(dim=1)
         whole = {name: values[:, : int(lengths.max())] for name, values in whole.items()}
         ids, mask, logp = whole.pop("ids"), whole.pop("mask"), whole.pop("logp")
-        if not logp.isfinite().all():
-            raise MMRLError("The model's logits are NaN or infinite. If it was training, lower --model.learning_rate.")
+        require_finite(bool(logp.isfinite().all()))
         completions = [row[:length] for row, length in zip(ids.tolist(), lengths.tolist(), strict=True)]
         return Rollouts(
             prompts=list(prompts),

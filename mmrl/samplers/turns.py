@@ -1,5 +1,6 @@
 """Sampling that stops at the end of each turn, and goes on after an observation."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -58,29 +59,35 @@ class Turns(Protocol):
         """It will have no further turn."""
 
 
-class TurnsByPrompt:
-    """For any sampler: each later turn has the whole transcript as its prompt, in ids that are never encoded again."""
+class ByPrompt(ABC):
+    """Each later turn has the whole transcript as its prompt, in ids that are never encoded again."""
 
     context_length: int | None = None
 
-    def __init__(
-        self, sample: Callable[[Sequence[Prompt], Sampling], Rollouts], prompts: Sequence[Prompt], sampling: Sampling
-    ) -> None:
-        self.sample = sample
+    def __init__(self, prompts: Sequence[Prompt], sampling: Sampling) -> None:
         self.prompts = prompts
         self.sampling = sampling
-        self.waiting: list[tuple[Prompt, Sampling, Sequence[int]]] = []
 
     @property
-    def busy(self) -> bool:
-        return bool(self.waiting)
+    @abstractmethod
+    def busy(self) -> bool: ...
+
+    @abstractmethod
+    def ask(self, prompt: Prompt, sampling: Sampling, episodes: Sequence[int]) -> None:
+        """Begin a group of completions, which ``advance`` gives as the turns of these episodes."""
+
+    @abstractmethod
+    def advance(self) -> dict[int, Turn]: ...
+
+    def end(self, episode: int) -> None:
+        return
 
     def start(self, starts: Mapping[int, Start]) -> None:
         size = self.sampling.group_size
         for index in dict.fromkeys(episode // size for episode in starts):
             prompt, group = self.prompts[index], range(index * size, (index + 1) * size)
             if all(episode in starts and not starts[episode].inserts for episode in group):
-                self.waiting.append((prompt, self.sampling, group))
+                self.ask(prompt, self.sampling, group)
                 continue
             for episode in filter(starts.__contains__, group):
                 start = starts[episode]
@@ -88,7 +95,25 @@ class TurnsByPrompt:
                 whole.stream = (episode % size, len(start.ids))
                 least = min(start.tokens, max(0, self.sampling.min_new_tokens - len(start.ids)))
                 own = replace(self.sampling, group_size=1, max_new_tokens=start.tokens, min_new_tokens=least)
-                self.waiting.append((whole, own, [episode]))
+                self.ask(whole, own, [episode])
+
+
+class TurnsByPrompt(ByPrompt):
+    """For any sampler."""
+
+    def __init__(
+        self, sample: Callable[[Sequence[Prompt], Sampling], Rollouts], prompts: Sequence[Prompt], sampling: Sampling
+    ) -> None:
+        super().__init__(prompts, sampling)
+        self.sample = sample
+        self.waiting: list[tuple[Prompt, Sampling, Sequence[int]]] = []
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.waiting)
+
+    def ask(self, prompt: Prompt, sampling: Sampling, episodes: Sequence[int]) -> None:
+        self.waiting.append((prompt, sampling, episodes))
 
     def advance(self) -> dict[int, Turn]:
         """All that wait and can share a call. A turn that runs over its own limit is cut there."""
@@ -109,6 +134,3 @@ class TurnsByPrompt:
             end = min(limit, lengths[row])
             turns[episode] = Turn(ids[row][:end], logp[row][:end], entropy and entropy[row][:end])
         return turns
-
-    def end(self, episode: int) -> None:
-        return

@@ -6,13 +6,11 @@ from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from mmrl.policy.adapters import FamilyAdapter
 from mmrl.policy.loading import is_untied
@@ -23,7 +21,8 @@ from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Rollouts, Sampling
 from mmrl.samplers.base import Sampler, SamplerRun
 from mmrl.samplers.routes import check_replay, store_reported
-from mmrl.samplers.turns import Turns
+from mmrl.samplers.rows import require_finite, rollouts_of
+from mmrl.samplers.turns import Turn
 from mmrl.samplers.vllm.media import Item, media_items
 from mmrl.samplers.vllm.models import as_vllm_reads, obstacle
 from mmrl.samplers.vllm.turns import Completions, QueuedTurns
@@ -122,13 +121,14 @@ class VLLMBase(Sampler):
         replies = self._generate(self._request(policy, prompt, sampling) for prompt in prompts)
         pairs = zip(prompts, replies, strict=True)
         found = [each for prompt, reply in pairs for each in self._completions(policy, prompt, sampling, reply)]
-        return _rollouts(policy, prompts, sampling, found)
+        return rollouts_of(policy, prompts, sampling, [Turn(*each) for each in found])
 
-    def turns(self, policy: Policy, prompts: Sequence[Prompt], sampling: Sampling) -> Iterator[tuple[int, Turns]]:
+    @contextmanager
+    def _by_prompt(self, policy: Policy, prompts: Sequence[Prompt], sampling: Sampling) -> Iterator[QueuedTurns]:
         with self._queue() as engine:
-            turns = QueuedTurns(_Queue(self, policy, engine), partial(self, policy), prompts, sampling)
+            turns = QueuedTurns(_Queue(self, policy, engine), prompts, sampling)
             turns.context_length = self._served()["max_model_len"]
-            yield len(prompts), turns
+            yield turns
 
     @abstractmethod
     def _queue(self) -> AbstractContextManager[Engine]:
@@ -243,28 +243,6 @@ def _check_reply(prompt: Prompt, reply: Reply, settings: dict[str, Any]) -> None
     ]
     if len(whole) != settings["n"]:
         raise MMRLError(f"{where}: vLLM finished {len(whole)} of {settings['n']} completions. Its log has the cause.")
-    if not all(math.isfinite(value) and value > _NO_LOGP for _, logp in reply.completions for value in logp):
-        raise MMRLError("The model's logits are NaN or infinite. If it was training, lower --model.learning_rate.")
+    require_finite(all(math.isfinite(value) and value > _NO_LOGP for _, logp in reply.completions for value in logp))
     if not all(settings["logit_bias"].keys().isdisjoint(ids) for ids in whole):
         raise MMRLError(f"{where}: vLLM sampled a reserved media token. Lower the temperature, {_USE_NATIVE}.")
-
-
-def _rollouts(
-    policy: Policy, prompts: Sequence[Prompt], sampling: Sampling, completions: Sequence[tuple[list[int], list[float]]]
-) -> Rollouts:
-    def padded(rows: list[list[Any]], dtype: torch.dtype) -> Tensor:
-        return pad_sequence([torch.tensor(row, dtype=dtype) for row in rows], batch_first=True)
-
-    ids, ends = [ids for ids, _ in completions], policy.vocabulary.eos_ids.tolist()
-    logp = padded([logp for _, logp in completions], torch.float32)
-    return Rollouts(
-        prompts=list(prompts),
-        group=torch.arange(len(prompts)).repeat_interleave(sampling.group_size),
-        completion_ids=padded(ids, torch.long),
-        completion_mask=padded([[True] * len(row) for row in ids], torch.bool),
-        truncated=torch.tensor([row[-1] not in ends for row in ids]),
-        texts=policy.adapter.tokenizer.batch_decode(ids, skip_special_tokens=True),
-        sampling=sampling,
-        sampler_logp=logp,
-        old_logp=logp.clone(),
-    ).to(policy.device)

@@ -1,11 +1,11 @@
 """Episodes on a vLLM engine. Each turn is a request of its own, and its past comes from the prefix cache."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Protocol
 
 from mmrl.records.prompt import Prompt
-from mmrl.records.rollouts import Rollouts, Sampling
-from mmrl.samplers.turns import Start, Turn, TurnsByPrompt
+from mmrl.records.rollouts import Sampling
+from mmrl.samplers.turns import ByPrompt, Turn
 
 Completions = list[tuple[list[int], list[float]]]
 
@@ -19,17 +19,11 @@ class Queue(Protocol):
         """Work or wait for a short while."""
 
 
-class QueuedTurns(TurnsByPrompt):
+class QueuedTurns(ByPrompt):
     """A turn is submitted as soon as its observation is there."""
 
-    def __init__(
-        self,
-        queue: Queue,
-        sample: Callable[[Sequence[Prompt], Sampling], Rollouts],
-        prompts: Sequence[Prompt],
-        sampling: Sampling,
-    ) -> None:
-        super().__init__(sample, prompts, sampling)
+    def __init__(self, queue: Queue, prompts: Sequence[Prompt], sampling: Sampling) -> None:
+        super().__init__(prompts, sampling)
         self.queue = queue
         self.submitted: dict[Hashable, Sequence[int]] = {}
 
@@ -37,10 +31,8 @@ class QueuedTurns(TurnsByPrompt):
     def busy(self) -> bool:
         return bool(self.submitted)
 
-    def start(self, starts: Mapping[int, Start]) -> None:
-        super().start(starts)
-        self.submitted |= {self.queue.submit(prompt, sampling): each for prompt, sampling, each in self.waiting}
-        self.waiting = []
+    def ask(self, prompt: Prompt, sampling: Sampling, episodes: Sequence[int]) -> None:
+        self.submitted[self.queue.submit(prompt, sampling)] = episodes
 
     def advance(self) -> dict[int, Turn]:
         return {
