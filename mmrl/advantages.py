@@ -5,10 +5,11 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mmrl.records.part import Part
+from mmrl.records.rollouts import Rollouts
 from mmrl.utils.errors import require
 from mmrl.utils.masked import ROUNDING, pooled
 
-__all__ = ["RLOO", "GroupAdvantage", "UnscaledAdvantage"]
+__all__ = ["RLOO", "GroupAdvantage", "PerRewardAdvantage", "UnscaledAdvantage"]
 
 
 def tied(reward: Float[Tensor, "batch"], group: Int[Tensor, "batch"]) -> Bool[Tensor, "batch"]:
@@ -39,11 +40,32 @@ class GroupAdvantage(Part):
         centred = (reward - mean).where(scored, 0)
         return self._scale(centred, count, group).masked_fill(tied(reward, group), 0)
 
+    def of(self, rollouts: Rollouts, weights: dict[str, float]) -> Float[Tensor, "batch"]:
+        """The advantages of scored completions. ``weights`` has each reward's and each bonus's, by its name."""
+        return self(rollouts.reward, rollouts.group)
+
     def _scale(
         self, centred: Float[Tensor, "batch"], count: Float[Tensor, "batch"], group: Int[Tensor, "batch"]
     ) -> Float[Tensor, "batch"]:
         std = (pooled(centred.square(), group, "sum") / (count - 1).clamp(min=1)).sqrt()
         return centred / (std + self.eps)
+
+
+class PerRewardAdvantage(GroupAdvantage):
+    """``sum(weight * z)``, where z is each reward or bonus normalised in its group, so that its scale does not matter.
+
+    A reward adds nothing where it ties or does not apply. The sum is not normalised again.
+
+    Args:
+        eps: Added to each reward's standard deviation.
+    """
+
+    def of(self, rollouts: Rollouts, weights: dict[str, float]) -> Float[Tensor, "batch"]:
+        unknown = rollouts.reward.isnan()
+        advantage = torch.zeros_like(rollouts.reward)
+        for name, weight in weights.items():
+            advantage += weight * self(rollouts.rewards[name].masked_fill(unknown, torch.nan), rollouts.group)
+        return advantage
 
 
 class UnscaledAdvantage(GroupAdvantage):
