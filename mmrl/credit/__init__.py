@@ -17,6 +17,7 @@ from mmrl.credit.fspo import FSPOCredit
 from mmrl.credit.gigpo import GiGPOCredit
 from mmrl.credit.gtpo import GRPOSCredit, GTPOCredit
 from mmrl.credit.hicra import HICRACredit
+from mmrl.credit.monte_carlo import MonteCarloCredit
 from mmrl.credit.pepo import PEPOCredit
 from mmrl.credit.perceval import PercevalCredit
 from mmrl.credit.pgpo import PGPOCredit
@@ -52,6 +53,7 @@ __all__ = [
     "GTPOCredit",
     "GiGPOCredit",
     "HICRACredit",
+    "MonteCarloCredit",
     "PEPOCredit",
     "PGPOCredit",
     "PercevalCredit",

@@ -65,5 +65,5 @@ def _environment() -> Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    environment.filters |= {"figure": figure, "shade": shade}
+    environment.filters |= {"figure": figure, "shade": shade, "data_uris": data_uris}
     return environment
