@@ -25,6 +25,7 @@ from mmrl.policy.paths.packed import SharedPrefixPath
 from mmrl.policy.paths.packing import fill_batches, micro_batches, padded_batches, token_budget
 from mmrl.policy.paths.padded import PaddedPath
 from mmrl.policy.paths.plain import PlainPath
+from mmrl.policy.paths.stems import Stem, StemCache
 from mmrl.policy.routing import checkpoint_contexts
 from mmrl.policy.speedups.attention_check import TOLERANCE, attention_error
 from mmrl.policy.speedups.kernels import Kernels, Speedups
@@ -303,6 +304,12 @@ class Policy(nn.Module):
         assert isinstance(self.path, SharedPrefixPath)
         self._set_mode()
         return EpisodeDecoder(self.path, prompts, sampling.group_size, sampling.max_new_tokens, compiled)
+
+    def stem_cache(self, prompts: Sequence[Prompt], stems: Sequence[Stem]) -> StemCache:
+        """Prefill what branches share, on the packed path."""
+        assert isinstance(self.path, SharedPrefixPath)
+        self._set_mode()
+        return StemCache(self.path, prompts, stems)
 
     def forget_features(self, everything: bool = False) -> None:
         """Drop this step's cached vision features, or all of them."""

@@ -36,13 +36,16 @@ class Branch:
     def __post_init__(self) -> None:
         at_least_one(count=self.count, max_tokens=self.max_tokens)
 
-    def context(self) -> Prompt:
-        """The prompt and the start as one prompt, with a random stream of its own."""
+    def reseeded(self) -> Prompt:
+        """The prompt, with this branch's random stream."""
         if not self.start and not self.seed:
             return self.prompt
-        whole = Tail.of(self.prompt, torch.tensor(self.start, dtype=torch.long)).after(self.prompt)
-        whole.stream = (*self.prompt.stream, derive_seed(self.seed, *self.start))
-        return whole
+        return replace(self.prompt, stream=(*self.prompt.stream, derive_seed(self.seed, *self.start)))
+
+    def context(self) -> Prompt:
+        """That and the start as one prompt."""
+        prompt = self.reseeded()
+        return Tail.of(prompt, torch.tensor(self.start, dtype=torch.long)).after(prompt) if self.start else prompt
 
     def rest(self, sampling: Sampling, eos_ids: Sequence[int]) -> Sampling | None:
         """How to sample after the start, or None if that is a whole completion."""

@@ -14,12 +14,14 @@ from mmrl.policy.speedups.decode_linear import patched_linears
 from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Rollouts, Sampling
 from mmrl.samplers.base import Sampler, SamplerRun
+from mmrl.samplers.branch_batch import Tree, batches_of, grow, slots_of, trees_of
+from mmrl.samplers.branches import Branch, branched
 from mmrl.samplers.decode_batch import BYTES_PER_LOGIT, DecodeBatch
 from mmrl.samplers.decode_check import fastest_way
 from mmrl.samplers.routes import check_replay
 from mmrl.samplers.rows import require_finite
 from mmrl.samplers.turn_batch import TurnBatch
-from mmrl.samplers.turns import Turns
+from mmrl.samplers.turns import Turn, Turns
 from mmrl.scaling.lockstep import in_lockstep
 from mmrl.scaling.ranks import Ranks
 from mmrl.utils.devices import free_memory
@@ -127,8 +129,7 @@ class NativeSampler(Sampler):
         )
 
     def turns(self, policy: Policy, prompts: Sequence[Prompt], sampling: Sampling) -> Iterator[tuple[int, Turns]]:
-        # The caches of the other paths take no row apart from the rest, and a subclass may have changed the sampling.
-        if not policy.path.shares_prefix or type(self).__call__ is not NativeSampler.__call__:
+        if not self._steps_rows_apart(policy):
             yield from super().turns(policy, prompts, sampling)
             return
         with _decoding(policy):
@@ -137,6 +138,33 @@ class NativeSampler(Sampler):
             for start in range(0, len(prompts), size):
                 own = prompts[start : start + size]
                 yield len(own), TurnBatch(policy, own, sampling, self._choose, *way)
+
+    @torch.no_grad()
+    def branch(self, policy: Policy, branches: Sequence[Branch], sampling: Sampling) -> Rollouts:
+        """On the packed path each prompt runs once, and so do starts that are prefixes of one another."""
+        if not self._steps_rows_apart(policy) or self.replay_routing:
+            return super().branch(policy, branches, sampling)
+        rests: dict[int, Turn] = {}
+        if trees := trees_of(branches, sampling, policy.vocabulary.eos_ids.tolist()):
+            with _decoding(policy):
+                way = fastest_way(policy, self._choose, self._replayable)
+                most = self._branches_per_batch(policy, trees)
+                for own in batches_of(trees, most):
+                    rests |= grow(policy, own, sampling, most, self._choose, way)
+        rows = range(sum(branch.count for branch in branches))
+        return branched(policy, branches, sampling, [rests.get(row, Turn([], [])) for row in rows])
+
+    def _steps_rows_apart(self, policy: Policy) -> bool:
+        """The caches of the other paths take no row apart from the rest, and a subclass may have changed the sampling."""
+        return policy.path.shares_prefix and type(self).__call__ is NativeSampler.__call__
+
+    def _branches_per_batch(self, policy: Policy, trees: Sequence[Tree]) -> int:
+        free = free_memory(policy.device)
+        if self.max_answers or free is None:
+            return self.max_answers or _ROWS_IF_MEMORY_IS_UNKNOWN
+        prompt, shared, own = slots_of(trees)
+        slot, logits = _bytes_per_slot(policy), policy.model.get_output_embeddings().out_features * BYTES_PER_LOGIT
+        return max(1, int(_FOR_A_BATCH * free - prompt * slot) // ((shared + own) * slot + logits))
 
     def _prompts_per_batch(self, policy: Policy, prompts: Sequence[Prompt], sampling: Sampling) -> int:
         if policy.path_name == "plain":
@@ -167,11 +195,20 @@ def _decoding(policy: Policy) -> AbstractContextManager[None]:
     return patched_linears(policy.model, policy.device) if policy.options.speedups.decode_linear else nullcontext()
 
 
+def _key_widths(policy: Policy) -> list[int]:
+    """Of each layer that has attention."""
+    layers = policy.model.get_decoder().layers
+    return [layer.self_attn.k_proj.out_features for layer in layers if hasattr(layer, "self_attn")]
+
+
+def _bytes_per_slot(policy: Policy) -> int:
+    return 2 * sum(_key_widths(policy)) * policy.compute_dtype.itemsize
+
+
 def _bytes_per_prompt(policy: Policy, length: int, sampling: Sampling) -> int:
     """The memory that decoding takes for one prompt's group."""
     layers, head = policy.model.get_decoder().layers, policy.model.get_output_embeddings()
-    keys = [layer.self_attn.k_proj.out_features for layer in layers if hasattr(layer, "self_attn")]
-    slot = 2 * sum(keys) * policy.compute_dtype.itemsize
+    keys, slot = _key_widths(policy), _bytes_per_slot(policy)
     row = sampling.max_new_tokens * slot + head.out_features * BYTES_PER_LOGIT
     if policy.path.shares_prefix:
         return length * slot + sampling.group_size * (row + sampling.observation_tokens * slot)

@@ -8,6 +8,8 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn.functional import pad
 
+from mmrl.policy.paths.base import Decoder
+from mmrl.policy.paths.episodes import EpisodeDecoder
 from mmrl.policy.policy import Policy
 from mmrl.policy.speedups.compiling import any_size
 from mmrl.policy.speedups.graphs import Replayed
@@ -19,30 +21,29 @@ from mmrl.samplers.turns import Start, Turn
 from mmrl.utils.devices import is_accelerator, upload
 
 
-class TurnBatch:
-    """``Turns`` on the packed path. As in ``DecodeBatch``, whose random numbers it has, a step works in place."""
+class SteppedRows:
+    """Rows that each have a length and a limit of their own. As in ``DecodeBatch``, a step works in place."""
 
-    context_length: int | None = None
+    decoder: Decoder
 
     def __init__(
         self,
         policy: Policy,
-        prompts: Sequence[Prompt],
+        uniform: Float[Tensor, "row token"],
         sampling: Sampling,
         choose: Choice,
         compiled: bool,
         replayed: bool,
     ) -> None:
         self.device, self.vocabulary, self.sampling, self.choose = policy.device, policy.vocabulary, sampling, choose
-        count = len(prompts) * sampling.group_size
+        count = len(uniform)
         self.compiled, self.replayed = compiled and count > 1, replayed
-        self.uniform = upload(uniforms(prompts, sampling), self.device)
+        self.uniform = upload(uniform, self.device)
         self.ids = torch.zeros_like(self.uniform, dtype=torch.long)
         self.logp, self.entropy = torch.zeros_like(self.uniform), torch.zeros_like(self.uniform)
         self.lengths, self.limits, self.tokens = (self.ids.new_zeros(count) for _ in range(3))
         self.going = torch.zeros_like(self.tokens, dtype=torch.bool)
-        self.decoder = policy.episode_decoder(prompts, sampling, self.compiled)
-        self.width = self.decoder.logits.shape[1]
+        self.width = policy.model.get_output_embeddings().out_features
         self.starts: dict[int, int] = {}  # of the turns under way
         self.unfinished = torch.ones(count, dtype=torch.bool)
         self.kept: list[int] = []
@@ -53,23 +54,12 @@ class TurnBatch:
     def busy(self) -> bool:
         return bool(self.starts)
 
-    def start(self, starts: Mapping[int, Start]) -> None:
-        contexts = {episode: _unread(start) for episode, start in starts.items() if start.inserts}
-        if contexts and self.decoder.make_room(contexts):
-            self.kept = []
-        for episodes in filter(None, ([each for each in starts if each not in contexts], list(contexts))):
-            limits = [len(starts[episode].ids) + starts[episode].tokens for episode in episodes]
-            rows, self.limits[rows] = upload(torch.tensor([episodes, limits]), self.device)
-            logits = self.decoder.read(contexts) if episodes[0] in contexts else self.decoder.logits[rows]
-            self._extend(rows, logits, torch.ones_like(rows, dtype=torch.bool))
-        self.starts |= {episode: len(start.ids) for episode, start in starts.items()}
-
-    def advance(self) -> dict[int, Turn]:
+    def advance(self, most_steps: int = TOKENS_BETWEEN_SYNCS) -> dict[int, Turn]:
         if turns := self._ended():
             return turns
         self._choose_rows()
         with any_size() if self.compiled else nullcontext():
-            for _ in range(TOKENS_BETWEEN_SYNCS if is_accelerator(self.device) else 1):
+            for _ in range(most_steps if is_accelerator(self.device) else 1):
                 self._step()
         return self._ended()
 
@@ -97,7 +87,7 @@ class TurnBatch:
         if kept != self.kept:
             self.kept = kept
             self.decoder.keep(torch.tensor(kept))
-            self.rows = self.decoder.cache.completions
+            self.rows = upload(torch.tensor(kept), self.device)
             scratch = len(kept) * self.width * BYTES_PER_LOGIT + 2**30
             self._step = Replayed(self.step, self.device, scratch) if self.replayed else self.step
 
@@ -120,6 +110,36 @@ class TurnBatch:
         self.lengths[rows] = before + live
         within = (tokens[:, None] != self.vocabulary.eos_ids).all(dim=1) & (before + 1 < self.limits[rows])
         self.going[rows] = live & within
+
+
+class TurnBatch(SteppedRows):
+    """``Turns`` on the packed path, with the random numbers of ``DecodeBatch``."""
+
+    context_length: int | None = None
+    decoder: EpisodeDecoder
+
+    def __init__(
+        self,
+        policy: Policy,
+        prompts: Sequence[Prompt],
+        sampling: Sampling,
+        choose: Choice,
+        compiled: bool,
+        replayed: bool,
+    ) -> None:
+        super().__init__(policy, uniforms(prompts, sampling), sampling, choose, compiled, replayed)
+        self.decoder = policy.episode_decoder(prompts, sampling, self.compiled)
+
+    def start(self, starts: Mapping[int, Start]) -> None:
+        contexts = {episode: _unread(start) for episode, start in starts.items() if start.inserts}
+        if contexts and self.decoder.make_room(contexts):
+            self.kept = []
+        for episodes in filter(None, ([each for each in starts if each not in contexts], list(contexts))):
+            limits = [len(starts[episode].ids) + starts[episode].tokens for episode in episodes]
+            rows, self.limits[rows] = upload(torch.tensor([episodes, limits]), self.device)
+            logits = self.decoder.read(contexts) if episodes[0] in contexts else self.decoder.logits[rows]
+            self._extend(rows, logits, torch.ones_like(rows, dtype=torch.bool))
+        self.starts |= {episode: len(start.ids) for episode, start in starts.items()}
 
 
 def _unread(start: Start) -> Prompt:

@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
-from mmrl.policy.paths.attention import Watcher
+from mmrl.policy.paths.attention import Layout, Watcher
 from mmrl.policy.paths.base import Group
 from mmrl.policy.paths.kv_cache import KVCache
 from mmrl.policy.paths.packing import PackedRow, fill_batches, pack, token_budget
@@ -32,7 +32,29 @@ def _call(layer: nn.Module, *args: object, **kwargs: object) -> Tensor:
     return layer(*args, **kwargs)
 
 
-class PackedDecoder:
+class LayerSteps:
+    """Runs the decoder layers on one token of each row."""
+
+    def __init__(self, path: RowRunner, prompts: Sequence[Prompt], compiled: bool) -> None:
+        self.path = path
+        self.embed = path.model.get_input_embeddings()
+        self.head = path.model.get_output_embeddings()
+        self.run_layer: Callable[..., Tensor] = compiled_forward() if compiled else _call
+        self.axes = len(prompts[0].positions)
+
+    def run_layers(
+        self, tokens: Int[Tensor, "row"], positions: Int[Tensor, "row"], layouts: Sequence[Layout]
+    ) -> list[Float[Tensor, "row 1 dim"]]:
+        """What ``output_hidden_states`` would list."""
+        language_model, states = self.path.language_model, [self.embed(tokens[:, None])]
+        rotary = language_model.rotary_emb(states[0], positions[:, None].expand(self.axes, -1, -1).squeeze(0))
+        for layer, layout in zip(language_model.layers, layouts, strict=True):
+            states.append(self.run_layer(layer, states[-1], position_embeddings=rotary, layout=layout))
+        states[-1] = language_model.norm(states[-1])
+        return states
+
+
+class PackedDecoder(LayerSteps):
     """A ``Decoder`` whose ``feed`` has no host sync, and updates its state in place."""
 
     _cache_class: Callable[..., KVCache] = KVCache
@@ -47,11 +69,7 @@ class PackedDecoder:
         compiled: bool,
     ) -> None:
         device, lengths = path.model.device, [len(prompt) for prompt in prompts]
-        self.path = path
-        self.embed = path.model.get_input_embeddings()
-        self.head = path.model.get_output_embeddings()
-        self.run_layer: Callable[..., Tensor] = compiled_forward() if compiled else _call
-        self.axes = len(prompts[0].positions)
+        super().__init__(path, prompts, compiled)
         self.first_position = upload(torch.tensor([prompt.next_position for prompt in prompts]), device)
         self.cache = self._cache_class(lengths, group_size, max_new_tokens, device, path.varlen)
         self.meter = SimilarityMeter(len(prompts)) if similarity else None
@@ -77,11 +95,5 @@ class PackedDecoder:
     def feed(
         self, tokens: Int[Tensor, "row"], live: Bool[Tensor, "row"]
     ) -> tuple[Float[Tensor, "row vocabulary"], Float[Tensor, "row"] | None]:
-        language_model, prompts = self.path.language_model, self.cache.prompts
-        positions = self._positions()[:, None].expand(self.axes, -1, -1)
-        states = [self.embed(tokens[:, None])]
-        rotary = language_model.rotary_emb(states[0], positions.squeeze(0))
-        for layer, layout in zip(language_model.layers, self.cache.advance(live), strict=True):
-            states.append(self.run_layer(layer, states[-1], position_embeddings=rotary, layout=layout))
-        states[-1] = language_model.norm(states[-1])
-        return self.head(states[-1][:, 0]), self.meter.of_step(states, prompts) if self.meter else None
+        states = self.run_layers(tokens, self._positions(), self.cache.advance(live))
+        return self.head(states[-1][:, 0]), self.meter.of_step(states, self.cache.prompts) if self.meter else None
