@@ -3,9 +3,9 @@
 import inspect
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from copy import deepcopy
+from copy import copy, deepcopy
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from mmrl.environments.base import Environment, Tool
 from mmrl.environments.crop import CropImage
@@ -82,6 +82,12 @@ class Environments:
         """TRL makes an environment once, and resets it often."""
         if isinstance(environment, TRLEnvironment):
             self._used.append((name, environment.instance))
+
+    def apart(self) -> Self:
+        """The same, with instances of its own."""
+        other = copy(self)
+        other._idle, other._used = defaultdict(list), []
+        return other
 
     def recycle(self) -> None:
         """The rewards have read those that were kept, so they may serve again."""

@@ -6,7 +6,15 @@ from mmrl.advantages import GroupAdvantage
 from mmrl.bonuses import Bonus
 from mmrl.credit.base import TokenCredit, as_list
 from mmrl.modules.training import TrainingModule
-from mmrl.objectives import Aggregation, ClippedObjective, Correction, LossTerm, Objective, TokenMean
+from mmrl.objectives import (
+    Aggregation,
+    ClippedObjective,
+    Correction,
+    LossTerm,
+    Objective,
+    TokenMean,
+    TruncatedCorrection,
+)
 from mmrl.objectives.loss import Loss
 from mmrl.objectives.terms import ReferenceKL
 from mmrl.sources import Sampled, Source
@@ -81,6 +89,8 @@ class GRPO(TrainingModule):
         objective = objective or ClippedObjective()
         self.advantage = advantage or objective.advantage or self._advantage
         self.credit = as_list(credit)
+        if self.source.samples_ahead and not (correction or objective.anchored_on_sampler):
+            correction = TruncatedCorrection()
         kl = [ReferenceKL(kl_coef, *self._kl_bounds)] if kl_coef else []
         terms = [*kl, *(loss_terms or [])]
         self.loss = Loss(objective, aggregation or objective.aggregation or self._aggregation, terms, correction)

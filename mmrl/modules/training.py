@@ -98,7 +98,7 @@ class TrainingModule(PolicyModule):
     def parts(self) -> list[Part]:
         """All that makes up the method."""
         loss = self.loss
-        parts = [self.source, *self.bonuses, self.advantage, *self.credit, loss.objective, loss.aggregation]
+        parts = [*self.source._chain(), *self.bonuses, self.advantage, *self.credit, loss.objective, loss.aggregation]
         return [*parts, *loss.terms, *filter(None, [loss.correction])]
 
     @property
@@ -127,8 +127,9 @@ class TrainingModule(PolicyModule):
             if count := self._collector.count(prompts):
                 with self._collector.sampling(attempt=len(self._pool.rounds)) as draw:
                     own = self._collector.collect(prompts, draw)
-                    self._collector.reward(own, draw.sampling)
-                rollouts = self._measurer.measure(own, count)
+                    own = self._collector.reward(own, draw)
+                    self._collector.start_next(batch)
+                rollouts = self._measurer.measure(self._collector.compare(own, draw), count)
             if rollouts:
                 with self.tally.timing("update", self.device):
                     self._learn(rollouts)

@@ -1,9 +1,10 @@
 """A sample made ready for one model: token ids, positions and resized pixels."""
 
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from hashlib import blake2b
+from itertools import chain, pairwise
 from typing import Any
 
 from jaxtyping import Bool, Int, UInt8
@@ -170,17 +171,28 @@ class PromptBatch:
         prompts: The records that could be prepared.
         errors: Why each of the others could not.
         skip_bad: Whether to go on without those records.
+
+    Attributes:
+        following: The prompts of the epoch's next batch, if the loader looks ahead.
     """
 
     def __init__(self, prompts: list[Prompt], errors: list[MMRLError], skip_bad: bool) -> None:
         self.prompts = prompts
         self.errors = errors
         self.skip_bad = skip_bad
+        self.following: list[Prompt] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Sent as one string of bytes. Otherwise each tensor would hold a file descriptor and a piece of /dev/shm,
         # and a batch of a few hundred prompts runs out of both.
         return _unpack_batch, (pickle.dumps((self.prompts, self.errors, self.skip_bad)),)
+
+
+def with_following(batches: Iterable[PromptBatch]) -> Iterator[PromptBatch]:
+    """The same batches, each of which knows the next one's prompts."""
+    for batch, following in pairwise(chain(batches, [PromptBatch([], [], False)])):
+        batch.following = following.prompts
+        yield batch
 
 
 def _unpack_batch(packed: bytes) -> PromptBatch:

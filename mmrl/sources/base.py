@@ -1,71 +1,17 @@
-"""The interface of a source, and how it asks the sampler for completions."""
+"""The interface of a source."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager, nullcontext
 from typing import Literal
 
-from mmrl.policy.policy import Policy
 from mmrl.records.part import Part, traits_of
 from mmrl.records.prompt import Prompt
-from mmrl.records.rollouts import Rollouts, Sampling, concatenate
-from mmrl.utils.errors import at_least_one
-from mmrl.utils.seeds import derive_seed
+from mmrl.records.rollouts import Rollouts
+from mmrl.records.sample import Sample
+from mmrl.sources.draw import Draw, Request
 
-
-@dataclass(frozen=True)
-class Request:
-    """Completions that are wanted.
-
-    Attributes:
-        prompt: What they complete.
-        count: How many.
-        seed: Requests for one prompt give the same completions in a step, unless they differ in this.
-    """
-
-    prompt: Prompt
-    count: int
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        at_least_one(count=self.count)
-
-
-class Draw:
-    """A source's access to the sampler, for one step.
-
-    Attributes:
-        sampling: The run's group size, lengths and temperature, and the step's seed.
-    """
-
-    def __init__(
-        self, sampling: Sampling, sample: Callable[[Sequence[Prompt], Sampling], Rollouts], policy: Policy | None = None
-    ) -> None:
-        self.sampling = sampling
-        self._policy = policy
-        self._sample = sample
-
-    def generate(self, requests: Sequence[Request]) -> Rollouts:
-        """Sample for all the requests. Those for one prompt that differ in count or seed make up one group."""
-        batches: dict[tuple[int, int], list[Prompt]] = {} if requests else {(self.sampling.group_size, 0): []}
-        for request in requests:
-            batches.setdefault((request.count, request.seed), []).append(request.prompt)
-        parts = [self._sample(prompts, self._settings(*key)) for key, prompts in batches.items()]
-        if list(batches) == [(self.sampling.group_size, 0)]:
-            return parts[0]
-        # The step's own settings, so that later stages do not depend on which request or rank came first.
-        return replace(_regrouped(concatenate(parts)), sampling=self.sampling)
-
-    def _settings(self, count: int, seed: int) -> Sampling:
-        of_step = self.sampling.seed
-        return replace(self.sampling, group_size=count, seed=derive_seed(of_step, seed) if seed else of_step)
-
-
-def _regrouped(rollouts: Rollouts) -> Rollouts:
-    prompts = {id(prompt): prompt for prompt in rollouts.prompts}
-    index = {key: number for number, key in enumerate(prompts)}
-    group = rollouts.group.new_tensor([index[id(prompt)] for prompt in rollouts.prompts])[rollouts.group]
-    return replace(rollouts, prompts=list(prompts.values()), group=group).select(group.argsort(stable=True).tolist())
+__all__ = ["Draw", "Request", "Source"]
 
 
 class Source(Part, ABC):
@@ -78,6 +24,26 @@ class Source(Part, ABC):
         """Whether the records hold the completions, so that training needs no sampler."""
         return "gives_responses" in traits_of(self)
 
+    @property
+    def samples_ahead(self) -> bool:
+        """Whether it wants each batch's prompts a step early."""
+        return any("samples_ahead" in traits_of(source) for source in self._chain())
+
     @abstractmethod
     def __call__(self, prompts: Sequence[Prompt], draw: Draw) -> Rollouts:
         """Completions for this rank's prompts, of which there may be none. The rewards score them afterwards."""
+
+    def after_advantages(self, rollouts: Rollouts, draw: Draw) -> None:
+        """Change the advantages or the loss mask of this rank's completions. The sampler has stopped by now."""
+
+    def _chain(self) -> list["Source"]:
+        """The sources within this one, from the innermost, and then itself."""
+        return [self]
+
+    def _needs_records(self) -> tuple[Callable[[Sample], object], str] | None:
+        """What some training record must be like for it to act, and the error if none is."""
+        return None
+
+    def _serving(self, draw: Draw) -> AbstractContextManager[None]:
+        """Every rank is within this while the step samples."""
+        return nullcontext()

@@ -118,6 +118,11 @@ class Roster:
             if seat.member.model_name and not seat.member.url and seat.weights not in self.models:
                 self.models[seat.weights] = load(seat.origin, seat.adapter)
 
+    def model_of(self, teacher: Teacher) -> tuple[Policy, str | None, Alignment]:
+        """Of a teacher that is another model: that model, the name of its view, and its alignment."""
+        seat = next(seat for seat in self._seats if seat.member is teacher)
+        return self.models[seat.weights], view_of(teacher), seat.scorer.alignment
+
     def start(self, policy: Policy, stored: Mapping[str, Mapping[str, Tensor]]) -> None:
         """Make the copies of the policy, from ``state`` where a checkpoint has it."""
         members = {seat.weights: seat.member for seat in self._seats if seat.weights and not seat.member.model_name}
@@ -142,9 +147,11 @@ class Roster:
 
     def score(self, own: Rollouts, policy: Policy, ranks: Ranks, running: Running) -> None:
         """Give this rank's completions each teacher's signals. Every rank must call it."""
-        for teacher in self.teachers:
+        for teacher in (each for each in self.teachers if each.scores):
             own.signals |= {f"{teacher.name}_{kind}": torch.zeros_like(own.old_logp) for kind in ("logp", "mask")}
         for number, seat in enumerate(self._seats):
+            if not seat.teacher.scores:
+                continue
             with ranks.together():
                 lesson = Lesson(own, seat.teacher, seat.member, seat.adapter, seat.context_length)
             own._tally.total("train/teacher_too_long", lesson.too_long)

@@ -81,6 +81,7 @@ class Teacher(KeepsArguments):
         self.completions = completions
         self.max_prompt_tokens = max_prompt_tokens
         self.name = TEACHER
+        self.scores = True  # a source's teacher decodes, and scores nothing
 
     @property
     def members(self) -> list["Teacher"]:

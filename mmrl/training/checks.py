@@ -61,6 +61,9 @@ def check_parts(loop: TrainingLoop, signals: Iterable[Signal]) -> None:
                 f"{type(part).__name__} acts on records with a {column!r} column, and the training records have none. "
                 "Add it, or name yours in the rule's `column`.",
             )
+    for source in loop.source._chain():
+        if needed := source._needs_records():
+            require(may_train_on(loop, needed[0]), f"{type(source).__name__} {needed[1]}")
     altering = [f"the signal {signal.name}" for signal in signals if signal.needs_adapter]
     altering += [type(part).__name__ for part in loop.parts if part.needs_adapter]
     require(

@@ -1,22 +1,29 @@
 """The first stages of a step: from a batch to this rank's completions, with their rewards and advantages."""
 
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import cast
 
 import torch
+from jaxtyping import Float
 from PIL.Image import Image
+from torch import Tensor
 
+from mmrl.bonuses import Bonus
 from mmrl.policy.preparer import Preparer
 from mmrl.records.clip import Clip
 from mmrl.records.prompt import Prompt, PromptBatch
-from mmrl.records.rollouts import Rollouts, Sampling
+from mmrl.records.rollouts import Rollouts
 from mmrl.records.sample import Sample
-from mmrl.sources import Draw
+from mmrl.scaling.lockstep import in_lockstep
+from mmrl.signals import Signal
+from mmrl.sources import Draw, SampleAhead, Sampled
+from mmrl.training.ahead import Ahead
 from mmrl.training.loop import Loop, TrainingLoop
-from mmrl.training.metrics import tally_completions, tally_lengths, tally_ties
+from mmrl.training.metrics import tally_completions, tally_kinds, tally_lengths, tally_ties
 from mmrl.training.unrewarded import RewardWatch
 from mmrl.utils.errors import ConfigError, RecordError, require
 from mmrl.utils.seeds import derive_seed
@@ -56,17 +63,21 @@ def score(loop: Loop, rollouts: Rollouts) -> Rollouts:
     loop.mark_progress(rollouts)
     if len(rollouts):
         loop.rewards(rollouts, loop.policy.adapter.tokenizer)
+    rollouts._rewarded = torch.ones_like(rollouts._rewarded)
     return rollouts
 
 
 class Collector:
     """Samples and rewards in training. The sampler fills in those of ``signals`` that it gets for free."""
 
-    def __init__(self, loop: TrainingLoop, signals: Collection[str]) -> None:
+    def __init__(self, loop: TrainingLoop, signals: Mapping[str, Signal]) -> None:
         self.loop = loop
         self.signals = signals
         self._empty_batches = 0
         self._watch = RewardWatch(loop)
+        self._sources = loop.source._chain()
+        first = self._sources[0]
+        self._ahead = Ahead(loop, first) if isinstance(first, SampleAhead) and first.staleness else None
 
     def count(self, prompts: Sequence[Prompt]) -> int:
         """The prompts of all ranks."""
@@ -81,20 +92,20 @@ class Collector:
         """Within this the sampler has the policy's weights. Dynamic sampling makes several attempts in a step."""
         loop = self.loop
         sampling = replace(loop.sampling, seed=derive_seed(loop.seed, loop.global_step, attempt))
+        draw = Draw(sampling, lambda *asked: draw._fresh(loop.generate(*asked, self.signals)), loop.policy)
+        draw._host, draw._score = loop, partial(score, loop)
         if loop.environments:
             loop.environments.recycle()
         with ExitStack() as serving:
             with loop.tally.timing("sample", loop.device):
+                if self._ahead:
+                    self._ahead.wait()
+                for source in self._sources:
+                    serving.enter_context(source._serving(draw))
                 if not loop.source.recorded:
                     serving.enter_context(loop.sampler.serving(loop.policy, loop.ranks))
                 serving.enter_context(loop.ranks.together())
-            yield Draw(sampling, self._sample, loop.policy)
-        self._watch.check()
-
-    def _sample(self, prompts: Sequence[Prompt], sampling: Sampling) -> Rollouts:
-        rollouts = self.loop.generate(prompts, sampling, self.signals)
-        rollouts._tally = self.loop.tally  # so that a source may log
-        return rollouts
+            yield draw
 
     def collect(self, prompts: Sequence[Prompt], draw: Draw) -> Rollouts:
         loop = self.loop
@@ -108,31 +119,79 @@ class Collector:
             )
             loop.ranks.finish_passes()
         own._tally = loop.tally
+        if self._ahead:
+            own.log("staleness", (loop.global_step - own.version[~own.rescored]) / (loop.minibatches * loop.passes))
         return own
 
-    def reward(self, own: Rollouts, sampling: Sampling) -> None:
-        """Set the rewards, with the bonuses, and each completion's advantage."""
+    def reward(self, own: Rollouts, draw: Draw) -> Rollouts:
+        """The completions with their rewards, and with the bonuses and signals that may have to sample."""
         loop = self.loop
         if not loop.uses_rewards:
             loop.mark_progress(own)
             own.reward, own.accuracy = (torch.full_like(own.reward, torch.nan) for _ in range(2))
-            if loop.source.recorded:  # the source has set the advantages
-                loop.tally.mean("train/length", own.lengths)
-            elif len(own):
-                own.set_advantage(loop.advantage(own.reward, own.group))
-                tally_lengths(loop.tally, "train", own)
-            return
+            return own
 
         def sample_again(prompts: Sequence[Prompt], group_size: int) -> Rollouts:
-            return score(loop, loop.generate(prompts, replace(sampling, group_size=group_size)))
+            return score(loop, loop.generate(prompts, replace(draw.sampling, group_size=group_size)))
 
         with loop.tally.timing("reward", loop.device):
-            self._watch.see(score(loop, own))
+            loop.mark_progress(own := draw.reward(own))
             for bonus in loop.bonuses:
-                name = bonus.name + "_bonus" * (bonus.name in loop.rewards.rewards)
-                own.rewards[name] = bonus(own, sample_again)
-                own.reward = own.reward + own.rewards[name]
-        if len(own):
-            own.set_advantage(loop.advantage(own.reward, own.group))
+                if not hasattr(bonus, "with_policy"):
+                    self._add(own, bonus, bonus(own, sample_again))
+        for name, signal in self.signals.items():
+            if hasattr(signal, "from_branches"):
+                with loop.tally.timing("signals", loop.device):
+                    self._set_advantage(own)
+                    own.signals[name] = signal.from_branches(own, lambda branches: draw.reward(draw.branch(branches)))
+        return own
+
+    def start_next(self, batch: Batch) -> None:
+        """If the source samples ahead, set the server to work on the batch after this one."""
+        if self._ahead:
+            self._ahead.start(batch)
+
+    def compare(self, own: Rollouts, draw: Draw) -> Rollouts:
+        """Once the sampler has stopped: the completions that are to be trained, with their advantages."""
+        loop = self.loop
+        if loop.source.recorded:  # the source has set them
+            loop.tally.mean("train/length", own.lengths)
+            return own
+        for bonus in loop.bonuses if loop.uses_rewards else ():
+            if hasattr(bonus, "with_policy"):
+                timing = loop.tally.timing("reward", loop.device)
+                with timing, in_lockstep(loop.policy, loop.ranks), loop.ranks.together(), torch.no_grad():
+                    self._add(own, bonus, bonus.with_policy(own, loop.policy))
+        own._rewarded = torch.zeros_like(own._rewarded)  # a source that keeps them has them scored afresh
+        self._watch.see(own)
+        self._watch.check()
+        self._set_advantage(own)
+        if type(loop.source) is not Sampled:
+            with loop.ranks.together():
+                for source in self._sources:
+                    source.after_advantages(own, draw)
+            if len(self._sources) > 1 or any(own.kinds):
+                tally_kinds(loop.tally, own)
+            own = own.select(own.trained.nonzero()[:, 0].tolist())
+        if len(own) and loop.uses_rewards:
             tally_completions(loop.tally, "train", own, loop.rewards)
             tally_ties(loop.tally, own)
+        elif len(own):
+            tally_lengths(loop.tally, "train", own)
+        return own
+
+    def _add(self, own: Rollouts, bonus: Bonus, values: Float[Tensor, "batch"]) -> None:
+        own.rewards[self._name(bonus)], own.reward = values, own.reward + values
+
+    def _name(self, bonus: Bonus) -> str:
+        return bonus.name + "_bonus" * (bonus.name in self.loop.rewards.rewards)
+
+    def _set_advantage(self, own: Rollouts) -> None:
+        loop = self.loop
+        if not len(own):
+            return
+        weights = {name: reward.weight for name, reward in loop.rewards.rewards.items()}
+        weights |= dict.fromkeys(map(self._name, loop.bonuses), 1.0)
+        rewards = {name: values.where(own.counted, torch.nan) for name, values in own.rewards.items()}
+        counted = replace(own, reward=own.reward.where(own.counted, torch.nan), rewards=rewards)
+        own.set_advantage(loop.advantage.of(counted, weights if loop.uses_rewards else {}))

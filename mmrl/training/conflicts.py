@@ -4,6 +4,7 @@ from mmrl.advantages import GroupAdvantage
 from mmrl.objectives import ClippedObjective, TokenMean
 from mmrl.policy.paths.choice import choose_path
 from mmrl.records.part import Trait, traits_of
+from mmrl.samplers import NativeSampler, VLLMServerSampler
 from mmrl.training.loop import TrainingLoop
 from mmrl.utils.errors import ConfigError, require
 
@@ -22,6 +23,14 @@ _PAIRS: dict[tuple[Trait, Trait], str] = {
         "{0} spares uncertain tokens the KL penalty, which another KL term would put back on them. "
         "Set --model.kl_coef 0, and list no {1} with a weight."
     ),
+    ("sets_advantage", "replaces_advantage"): "{1} would discard the advantages that {0} sets. Remove one.",
+    ("samples_ahead", "samples_after_rewards"): (
+        "{1} samples within the step, from the present weights, which {0} is there to avoid. Remove one."
+    ),
+    (
+        "samples_ahead",
+        "replaces_policy_loss",
+    ): "{1} cannot correct for the older weights that {0} samples from. Remove one.",
     ("replaces_policy_loss", "shapes_policy_loss"): (
         "{0} replaces the policy loss, which {1} would shape. Use it by itself, under --model GRPO."
     ),
@@ -78,6 +87,7 @@ def _conditions(loop: TrainingLoop) -> list[tuple[Trait, bool, str]]:
             "must know which completions are correct, and no reward judges that. Add one to --model.rewards, such as "
             "ExactAnswer, or name one in --model.pass_reward.",
         ),
+        *_of_sources(loop, path == "packed"),
         ("reads_episodes", bool(loop.environments), "acts on episodes of several turns. Set --model.tools."),
         (
             "reads_attention",
@@ -106,6 +116,40 @@ def _conditions(loop: TrainingLoop) -> list[tuple[Trait, bool, str]]:
             path == "packed",
             f"reads attention, which mmrl cannot do for {adapter.config.model_type} models on the {path} path, which "
             f"they take since {reason}. Use another rule, or a model that takes the packed path.",
+        ),
+    ]
+
+
+def _of_sources(loop: TrainingLoop, packed: bool) -> list[tuple[Trait, bool, str]]:
+    sampler, one_turn = loop.sampler, "works on completions of one turn. Take it out, or the tools and environments."
+    whole = (getattr(sampler, "top_k", 0), getattr(sampler, "top_p", 1)) == (0, 1)
+    routed = getattr(sampler, "replay_routing", False)
+    unrouted = "cannot keep the experts that the sampler chose. Set --model.sampler.replay_routing false."
+    return [
+        ("single_turn", not loop.environments, one_turn),
+        ("continues_completions", not loop.environments, one_turn),
+        ("single_turn", not routed, unrouted),
+        ("samples_ahead", not routed, unrouted),
+        ("sets_advantage", loop.uses_rewards, f"sets advantages from the rewards, and {_name(loop)} uses none."),
+        (
+            "decodes_natively",
+            isinstance(sampler, NativeSampler),
+            "chooses each token itself, which vLLM does not allow. Set --model.sampler native.",
+        ),
+        (
+            "forks_cache",
+            packed,
+            "forks the KV cache, which only the packed path can. Use a model that takes that path.",
+        ),
+        (
+            "samples_ahead",
+            isinstance(sampler, VLLMServerSampler),
+            "needs a sampler on other GPUs than the trainer's. Set --model.sampler VLLMServerSampler.",
+        ),
+        (
+            "samples_ahead",
+            whole,
+            "must know each token's true probability. Take the sampler's top_k and top_p out.",
         ),
     ]
 

@@ -10,6 +10,7 @@ from mmrl.advantages import GroupAdvantage
 from mmrl.bonuses import Bonus
 from mmrl.credit import TokenCredit
 from mmrl.environments.factory import Environments
+from mmrl.environments.multi_turn import MultiTurn
 from mmrl.objectives.loss import Loss
 from mmrl.policy.policy import Policy, PolicyOptions
 from mmrl.policy.preparer import Preparer
@@ -34,6 +35,9 @@ class Loop(SamplerRun, Protocol):
     environments: Environments | None
     seed: int
     total_updates: float
+
+    @property
+    def multi_turn(self) -> MultiTurn | None: ...
 
     @property
     def global_step(self) -> int: ...

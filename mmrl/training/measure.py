@@ -5,13 +5,14 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
-from mmrl.policy.policy import Policy
+from mmrl.policy.policy import ENTROPY, PASS_SIGNALS, Policy
 from mmrl.policy.routing import replaying
 from mmrl.records.rollouts import Rollouts
 from mmrl.scaling.lockstep import in_lockstep
 from mmrl.scaling.ranks import Ranks
 from mmrl.signals import Models, Signal
 from mmrl.signals.builtin import ReferenceLogp, measure
+from mmrl.sources import Sampled
 from mmrl.training.dynamic_sampling import GroupPool
 from mmrl.training.loop import TrainingLoop
 from mmrl.training.shares import measure_share
@@ -52,6 +53,7 @@ class Measurer:
 
     def _signals(self, own: Rollouts) -> Rollouts:
         ranks, teachers = self.loop.ranks, self.loop.teachers
+        self._rescore(own)
         self.teach(own)
         for of_reference in (True, False):
             signals = [signal for signal in self.signals if signal.needs_reference == of_reference]
@@ -60,6 +62,22 @@ class Measurer:
                     measure(signals, own, Models(model, ranks, teachers))
         teachers.log(own)
         return own
+
+    def _rescore(self, own: Rollouts) -> None:
+        """Where a source asks for it, the policy's own pass replaces what the sampler gave. So ratios start at 1."""
+        ranks, source = self.loop.ranks, self.loop.source
+        if type(source) is Sampled or source.recorded:
+            return
+        rows, free = own.rescored.nonzero()[:, 0].tolist(), [name for name in PASS_SIGNALS if name in own.signals]
+        if any(ranks.gather(bool(rows))):
+            with self.running(False) as model, ranks.together():
+                part = own.select(rows)
+                scores = model.measure(part, free)
+            own.sampler_logp[rows] = own.old_logp[rows] = scores.logp
+            for name in free:
+                own.signals[name][rows] = scores.signals[name]
+            if ENTROPY in free:
+                own.log(ENTROPY, scores.signals[ENTROPY][part.completion_mask])
 
     def teach(self, own: Rollouts) -> None:
         """Have the teachers score this rank's completions."""

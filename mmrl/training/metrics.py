@@ -26,7 +26,8 @@ def tally_lengths(tally: Tally, stage: str, rollouts: Rollouts) -> None:
     tally.mean(f"{stage}/length", rollouts.lengths)
     tally.mean(f"{stage}/truncated", rollouts.truncated)
     if "entropy" in rollouts.signals:
-        tally.mean(f"{stage}/entropy", rollouts.signals["entropy"][rollouts.completion_mask])
+        own = rollouts.completion_mask & ~rollouts.rescored[:, None]  # the others' comes with their pass
+        tally.mean(f"{stage}/entropy", rollouts.signals["entropy"][own])
     tally_episodes(tally, stage, rollouts)
 
 
@@ -46,6 +47,14 @@ def tally_episodes(tally: Tally, stage: str, rollouts: Rollouts) -> None:
         figures.setdefault(f"accuracy_{'with' if used else 'without'}_tools", []).append(accuracy)
     for name, values in figures.items():
         tally.mean(f"{stage}/{name}", torch.tensor(values, dtype=torch.float32))
+
+
+def tally_kinds(tally: Tally, rollouts: Rollouts) -> None:
+    """Add the count and the reward of each kind of completion that a source made."""
+    for kind in set(rollouts.kinds):
+        rows = [row for row, own in enumerate(rollouts.kinds) if own == kind]
+        tally.total(f"train/source/{kind or 'plain'}/completions", len(rows))
+        tally.mean(f"train/source/{kind or 'plain'}/reward", rollouts.reward[rows])
 
 
 def tally_ties(tally: Tally, rollouts: Rollouts) -> None:

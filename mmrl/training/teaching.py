@@ -24,7 +24,8 @@ def teachers_of(teacher: Teacher | None, parts: Sequence[Part]) -> list[Teacher]
 def check_teachers(loop: TrainingLoop, signals: Iterable[Signal]) -> None:
     """Reject a teacher that is missing, that nothing reads, or that the data or the rewards do not suit."""
     signals, teachers, module = list(signals), loop.teachers.teachers, type(loop).__name__
-    read, names = {each.teacher for each in signals if isinstance(each, TeacherLogp)}, {each.name for each in teachers}
+    read = {each.teacher for each in signals if isinstance(each, TeacherLogp)}
+    names = {each.name for each in teachers if each.scores}
     require(
         read <= names,
         f"{module} needs a teacher here. Set --model.teacher to a model's name or a Teacher, under Distill, TGDPO or "

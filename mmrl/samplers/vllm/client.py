@@ -2,6 +2,7 @@
 
 import json
 from http.client import HTTPException
+from threading import Lock
 from typing import Any
 from urllib.error import HTTPError
 from urllib.parse import urlsplit
@@ -15,6 +16,7 @@ from mmrl.utils.errors import MMRLError, brief, require
 
 GENERATE = "/inference/v1/generate"
 MOST_CONNECTIONS = 256
+_ENCODER = Lock()  # threads cannot share vLLM's
 _HOW_TO_START = (
     "Start it as `VLLM_SERVER_DEV_MODE=1 VLLM_HTTP_MAX_REQUEST_BODY_SIZE=0 vllm serve MODEL --enable-scale-out "
     "--worker-extension-cls mmrl.samplers.VLLMWorker --logprobs-mode processed_logprobs --no-mm-device-do-normalize`"
@@ -80,16 +82,17 @@ class Client:
 
 
 def request_body(request: Request) -> dict[str, Any]:
-    """For ``GENERATE``. Call it on one thread, since vLLM's encoder is not safe to share."""
+    """For ``GENERATE``."""
     body = {"token_ids": request.ids, "sampling_params": request.settings, "return_token_ids": True}
     if kinds := by_modality(request.items).items():
         from vllm.entrypoints.scale_out.token_in_token_out.mm_serde import encode_mm_kwargs_item
 
-        body["features"] = {
-            "mm_hashes": {kind: [item.key for item in items] for kind, items in kinds},
-            "mm_placeholders": {
-                kind: [{"offset": item.offset, "length": item.length} for item in items] for kind, items in kinds
-            },
-            "kwargs_data": {kind: [encode_mm_kwargs_item(item.for_vllm()) for item in items] for kind, items in kinds},
-        }
+        with _ENCODER:
+            body["features"] = {
+                "mm_hashes": {kind: [item.key for item in items] for kind, items in kinds},
+                "mm_placeholders": {
+                    kind: [{"offset": item.offset, "length": item.length} for item in items] for kind, items in kinds
+                },
+                "kwargs_data": {kind: [encode_mm_kwargs_item(each.for_vllm()) for each in own] for kind, own in kinds},
+            }
     return body

@@ -1,13 +1,14 @@
 """vLLM as a separate ``vllm serve`` process."""
 
 from base64 import b64decode
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
+from copy import copy
 from io import BytesIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, Self, TypeVar
 from uuid import uuid4
 from weakref import WeakKeyDictionary
 
@@ -25,6 +26,8 @@ from mmrl.utils.errors import MMRLError, brief, require
 
 _FILE_BYTES = 2**30
 _POLL_SECONDS = 0.02
+
+T = TypeVar("T")
 
 
 class VLLMServerSampler(VLLMBase):
@@ -55,6 +58,7 @@ class VLLMServerSampler(VLLMBase):
         self.url = self._client.url
         self.weights_dir = weights_dir
         self.timeout = timeout
+        self._background: list[Future[Any]] = []
         self._names: WeakKeyDictionary[Policy, str] = WeakKeyDictionary()
 
     def check(self, module: SamplerRun) -> None:
@@ -74,6 +78,7 @@ class VLLMServerSampler(VLLMBase):
 
     @contextmanager
     def serving(self, policy: Policy, ranks: Ranks) -> Iterator[None]:
+        wait(self._background)  # on every rank, before the next exchange lets rank 0 replace the weights
         # The server is asked which weights it has, so one that was restarted gets them again.
         stamp = ranks.gather(f"{self._names.setdefault(policy, uuid4().hex)} {policy.version}")[0]
         with ranks.together():
@@ -87,6 +92,17 @@ class VLLMServerSampler(VLLMBase):
             yield
         finally:
             self._engine = None
+
+    def in_background(self, work: Callable[[Self], T]) -> Future[T]:
+        """While serving, start work that may outlast that. The server keeps its weights until the work is done."""
+        pool = ThreadPoolExecutor(1)
+        self._background = [pool.submit(work, copy(self))]
+        pool.shutdown(wait=False)
+        return self._background[0]
+
+    def close(self) -> None:
+        wait(self._background)
+        self._background = []
 
     def _send(self, weights: Iterable[tuple[str, Tensor]], stamp: str) -> None:
         with self._folder() as folder:
