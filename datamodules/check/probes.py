@@ -31,7 +31,12 @@ def forms(prefill: str) -> list[str]:
         return [f"{prefill}ANSWER</answer>", f"{prefill}\\boxed{{ANSWER}}</answer>"]
     if not prefill:
         return list(_FORMS)
-    return [prefill + (form if _THOUGHT in form else _THOUGHT + form).removeprefix("<think>") for form in _FORMS]
+    if prefill.rfind("<think>") > prefill.rfind("</think>"):
+        return [prefill + (form if _THOUGHT in form else _THOUGHT + form).removeprefix("<think>") for form in _FORMS]
+    if prefill.count("{") > prefill.count("}"):
+        return [f"{prefill}ANSWER}}"]
+    rests = [form.removeprefix(_THOUGHT) for form in _FORMS] if "</think>" in prefill else _FORMS
+    return [prefill + " " * (not prefill[-1].isspace()) + rest.lstrip() for rest in rests]
 
 
 def right_answers(reference: str) -> list[str]:
@@ -69,7 +74,7 @@ def cheats(right: str, sample: Sample, prefill: str, in_forms: list[str]) -> dic
     found = {name: [fill(form, text) for text in texts for form in in_forms] for name, texts in answers.items()}
     drafts = [f"\\boxed{{{right}}}", fill(in_forms[0].rpartition("</think>")[2], right)]
     thoughts = [f"Let me see. It may be {right}", *(f"Let me see.\n{draft}\nBut let me check" for draft in drafts)]
-    return found | ({} if "</think>" in prefill else {CUT_OFF: [(prefill or "<think>") + text for text in thoughts]})
+    return found | ({} if "<answer>" in prefill else {CUT_OFF: [(prefill or "<think>") + text for text in thoughts]})
 
 
 def fill(form: str, answer: str) -> str:

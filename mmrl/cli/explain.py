@@ -76,6 +76,7 @@ def _parse(words: list[str]) -> Namespace:
     add("--processor", metavar="NAME_OR_DIR", help="where the processor is (default: with the model)")
     add("--processor_kwargs", metavar="MAP", default="{}", help="as in training: '{do_image_splitting: false}'")
     add("--chat_template_kwargs", metavar="MAP", default="{}", help="as in training: '{enable_thinking: false}'")
+    add("--reply_prefix", metavar="TEXT", help="as in training: the start of the reply, ahead of the completion")
     add("--revision", metavar="NAME", help="a branch, tag or commit of a model on the Hub")
     add_trust_option(parser)
     add("--device", metavar="NAME", help="such as cpu or cuda:1 (default: cuda if there is one)")
@@ -87,7 +88,7 @@ def _parse(words: list[str]) -> Namespace:
     require(bool(options.image) != bool(options.video), "Give either --image or --video.")
     require(options.video or options.num_frames is None, "--num_frames has no effect without --video. Take it out.")
     at_least_one(**{"--num_frames": options.num_frames, "--max_new_tokens": options.max_new_tokens})
-    for name in ("prompt", "completion"):
+    for name in ("prompt", "completion", "reply_prefix"):
         require(not re.search("[\ud800-\udfff]", getattr(options, name) or ""), f"--{name} is not valid UTF-8.")
     _check_files(options)
     options.processor_kwargs = _mapping("--processor_kwargs", options.processor_kwargs)
@@ -159,10 +160,8 @@ def _explain(options: Namespace) -> Any:
     settings = {name: getattr(options, name) for name in names}
     origin = find_origin(options.model, trust_remote_code=options.trust_remote_code == "true", **settings)
     adapter = load_adapter(origin)
-    prompt = adapter.prepare(sample, sample.images, sample.videos)
-    teachers = _teachers(options, origin, adapter)
-    if teachers:
-        prompt = teachers.preparer(Preparer(adapter, None))(sample, sample.images, sample.videos)
+    preparer, teachers = Preparer(adapter, None, reply_prefix=options.reply_prefix), _teachers(options, origin, adapter)
+    prompt = (teachers.preparer(preparer) if teachers else preparer)(sample, sample.images, sample.videos)
     ids = None if options.completion is None else completion_ids(adapter, options.completion)
     length = len(ids) if ids else options.max_new_tokens
     require(

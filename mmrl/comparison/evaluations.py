@@ -20,7 +20,7 @@ Line = dict[str, Any]
 RecordKey = tuple[str, str, int]
 _SETTINGS = re.compile(
     r"(val_samples|val_temperature|m\w+_new_tokens|rewards|pass_reward|processor_kwargs|chat_template_kwargs"
-    r"|prompt_template|system_prompt|num_frames|fps|max_frames|max_pixels|qwen_vl_utils)(\..+)?"
+    r"|reply_prefix|prompt_template|system_prompt|num_frames|fps|max_frames|max_pixels|qwen_vl_utils)(\..+)?"
 )
 
 

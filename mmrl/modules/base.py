@@ -48,6 +48,7 @@ class PolicyModule(Checkpointed):
         processor: A Hub id or a folder, or in Python a loaded processor or tokenizer. Default: the model's.
         processor_kwargs: Settings for the model's processor, such as the image size.
         chat_template_kwargs: Variables for the chat template, such as enable_thinking.
+        reply_prefix: A text that starts every reply, in evaluation too. It ends the prompt, and rewards see it.
         rewards: Each is a built-in reward, a ``Reward`` of your own, or ``file.py:function``. Default: ExactAnswer.
         sampler: The generation backend: native, vllm, VLLMServerSampler or a ``Sampler`` of your own. Default: native.
         tools: What the model may call: CropImage, SampleFrames, ``file.py:function``, or verl's tool config file.
@@ -85,6 +86,7 @@ class PolicyModule(Checkpointed):
         processor: Any = None,
         processor_kwargs: dict[str, Any] | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
+        reply_prefix: str | None = None,
         rewards: list[Reward | str] | None = None,
         sampler: Sampler | ShortName | None = None,
         tools: list[Tool | str] | None = None,
@@ -137,6 +139,12 @@ class PolicyModule(Checkpointed):
         not_negative(max_observation_media=max_observation_media)
         require(0 < tool_timeout < 1e6, f"tool_timeout must be a positive number of seconds, got {tool_timeout}.")
         self.environments = Environments(tools or [], environment_factory) if tools or environment_factory else None
+        require(
+            not (reply_prefix and self.environments),
+            "reply_prefix starts a reply of one turn, and with tools or an environment there are several. "
+            "Take it out, and ask for that start in --data.system_prompt.",
+        )
+        self.reply_prefix = reply_prefix
         self.max_turns = max_turns
         self.tool_timeout = tool_timeout
         self.rewards = rewards_with(self.environments, rewards, pass_reward)
@@ -179,7 +187,7 @@ class PolicyModule(Checkpointed):
                 "Lower --model.max_new_tokens, or set --model.max_prompt_tokens above 0.",
             )
             conversation = Conversation(adapter, self.environments.schemas) if self.environments else None
-            self._preparer = Preparer(adapter, limit, conversation=conversation)
+            self._preparer = Preparer(adapter, limit, conversation=conversation, reply_prefix=self.reply_prefix)
         return self._preparer
 
     @cached_property

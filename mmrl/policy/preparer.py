@@ -1,19 +1,19 @@
 """Turns samples into prompts. A DataModule runs this in its loader workers, ahead of the step."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from PIL.Image import Image
 
 from mmrl.policy.adapters import Adapter
-from mmrl.policy.conversation import Conversation
+from mmrl.policy.conversation import Conversation, text_part
 from mmrl.policy.responses import response_ids
 from mmrl.policy.transcripts import split_transcript
 from mmrl.records.clip import Clip
 from mmrl.records.prompt import Prompt, Readers
 from mmrl.records.sample import Sample
-from mmrl.utils.errors import RecordError
+from mmrl.utils.errors import RecordError, require
 
 
 @dataclass
@@ -25,6 +25,7 @@ class Preparer:
         read_image: The DataModule's way to load an image, for media that the policy does not see.
         clip_reader: Likewise, its reader of videos.
         conversation: With tools or an environment, what lists the tools and writes observations.
+        reply_prefix: The text that starts every reply. The sample gains it as a last message, marked ``prefix``.
     """
 
     adapter: Adapter
@@ -34,10 +35,19 @@ class Preparer:
     read_image: Callable[[Any], Image] | None = None
     clip_reader: Any = None
     conversation: Conversation | None = None
+    reply_prefix: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.reply_prefix:
+            for token in filter(None, [*self.adapter.control_tokens, self.adapter.tokenizer.eos_token]):
+                require(
+                    token not in self.reply_prefix,
+                    f"reply_prefix holds {token}, which cannot stand within a reply. Take it out.",
+                )
 
     def __call__(self, sample: Sample, images: Sequence[Image], clips: Sequence[Clip] = ()) -> Prompt:
         if self.conversation is None:
-            return self._prompt(sample, images, clips)
+            return self._prompt(self._with_prefix(sample), images, clips)
         learns = self.responses != "unused" and bool(sample.responses)
         sample, images, clips, transcript = split_transcript(sample, images, clips, learns)
         prompt = self._prompt(self.conversation.with_tools(sample), images, clips)
@@ -45,6 +55,17 @@ class Preparer:
         if learns:
             transcript.add_to(prompt, self.conversation)
         return prompt
+
+    def _with_prefix(self, sample: Sample) -> Sample:
+        if not self.reply_prefix:
+            return sample
+        if sample.messages[-1]["role"] == "assistant":
+            raise RecordError(
+                f"{sample.where}: it begins the reply itself, and so does --model.reply_prefix. "
+                "Take that option out, or set --data.continue_final_message false."
+            )
+        begun = {"role": "assistant", "content": [text_part(self.reply_prefix)], "prefix": True}
+        return replace(sample, messages=[*sample.messages, begun])
 
     def _prompt(self, sample: Sample, images: Sequence[Image], clips: Sequence[Clip]) -> Prompt:
         prompt = self.adapter.prepare(sample, images, clips, self.qwen_vl_utils)
@@ -66,5 +87,18 @@ class Preparer:
                 "prompt and media, or name their columns, as in --data.columns '{response: good, rejected: bad}'."
             )
         if self.responses != "unused":
-            prompt.responses = [response_ids(self.adapter, prompt, each.text) for each in sample.responses]
+            replies = [self._from_prefix(prompt, each.text) for each in sample.responses]
+            prompt.responses = [response_ids(self.adapter, prompt, reply) for reply in replies]
         return prompt
+
+    def _from_prefix(self, prompt: Prompt, reply: str) -> str:
+        """The reply from the prefix on. Ahead of that it may have white space, or the template's own ``<think>``."""
+        if not (prefix := self.reply_prefix):
+            return reply
+        ahead, found, rest = reply.partition(prefix.lstrip() or prefix)
+        if not (found and rest.strip() and prompt.text.removesuffix(prefix).rstrip().endswith(ahead.strip())):
+            raise RecordError(
+                f"{prompt.sample.where}: its response {reply[:40]!r} does not go on from --model.reply_prefix "
+                f"{prefix!r}. Start it with that text, or take the option out."
+            )
+        return prefix + rest

@@ -31,7 +31,7 @@ class Completion:
         original_size: The width and height of the prompt's first image or video, upright.
         resized_size: Its width and height as the model saw it. None if it was split into tiles, or is not known.
         thumbnails: A small JPEG of each image, and of a few frames of each video.
-        prefill: The start of ``text`` that was not sampled: the ``<think>`` that the chat template opened, if it did.
+        prefill: The start of ``text`` that was not sampled: a ``<think>`` that the template opened, and any prefix.
         episode: With tools, all its turns. Then ``text`` is the last alone, and is empty if that gave no answer.
     """
 

@@ -103,7 +103,7 @@ def reply(completion: Completion) -> str:
         return ""
     if not completion.truncated:
         return text.strip()
-    if reasoning or "</answer>" in text:
+    if _closes_reasoning(completion) or "</answer>" in text:
         finished = max((match.end() for match in _FINISHED.finditer(text)), default=0)
         return text[:finished].strip() if is_firm("", tidy(text[finished:])) else ""
     boxes = _boxes(text)
@@ -114,8 +114,21 @@ def reply(completion: Completion) -> str:
 
 def breaks_off(completion: Completion, after: str) -> bool:
     """Whether a completion was cut off with nothing closed, and its answer is followed by these further words."""
-    closed = "</answer>" in completion.text or _CLOSES.search(completion.text)
+    closed = "</answer>" in completion.text or _closes_reasoning(completion)
     return completion.truncated and not closed and bool(after.strip(" .!)]\"'"))
+
+
+def _closes_reasoning(completion: Completion) -> bool:
+    """A block that the prefill has closed does not count, since the model may reason after it."""
+    return bool(_CLOSES.search(completion.text.removeprefix(completion.prefill)))
+
+
+def split_reasoning(text: str, lead: str) -> tuple[str, str] | None:
+    """The reasoning, and the tag that closes it. Without that tag it ends where ``lead`` or a mark opens the answer."""
+    if closes := list(_CLOSES.finditer(text)):
+        return text[: closes[-1].start()], closes[-1][0]
+    starts = [text.index(mark) for mark in (lead.strip(), "<answer>", _BOX) if mark and mark in text]
+    return (text[: min(starts)], "") if starts else None
 
 
 def free_text(completion: Completion) -> str:

@@ -1,9 +1,11 @@
 """Prepares prompts for any model, through its processor alone."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -28,6 +30,7 @@ from mmrl.utils.internal_errors import as_internal_error, raise_if_internal
 
 # How templates and processors reject a chat or a shape. Any other error is a mismatch between mmrl and transformers.
 _INPUT_ERRORS = (ArithmeticError, RuntimeError, TemplateError, ValueError)
+_THINK_BLOCK = re.compile(r"<think>\s*(?:</think>\s*)?\Z")
 
 
 class Adapter:
@@ -122,8 +125,28 @@ class Adapter:
 
     def render_prompt(self, sample: Sample) -> str:
         """Its chat, with the model's turn opened."""
-        begun = sample.messages[-1]["role"] == "assistant"
+        *earlier, last = sample.messages
+        if last.get("prefix"):  # it goes round the template, which may trim it or rewrite its reasoning
+            return self._with_prefix(self.render(earlier, sample.tools, add_generation_prompt=True), last)
+        begun = last["role"] == "assistant"
         return self.render(sample.messages, sample.tools, add_generation_prompt=not begun, continue_final_message=begun)
+
+    def _with_prefix(self, opened: str, message: Message) -> str:
+        """A ``<think>`` that starts the prefix takes the place of the template's own."""
+        prefix = message["content"][0]["text"]
+        if prefix.lstrip().startswith("<think>"):
+            opened = _THINK_BLOCK.sub("", opened)
+        return opened + ("" if opened[-1:].isspace() or prefix[0].isspace() else self._gap_before_reply) + prefix
+
+    @cached_property
+    def _gap_before_reply(self) -> str:
+        """What only a finished turn has ahead of its text, such as the space after SmolVLM's ``Assistant:``."""
+        turns = (("user", "?"), ("assistant", "mmrl7mark"))
+        chat = [{"role": role, "content": [{"type": "text", "text": text}]} for role, text in turns]
+        gap = (
+            self.render(chat).partition("mmrl7mark")[0].removeprefix(self.render(chat[:1], add_generation_prompt=True))
+        )
+        return gap if gap.isspace() else ""
 
     def render(self, messages: Sequence[Message], tools: Sequence[dict[str, Any]] = (), **options: Any) -> str:
         """The chat as the model's template writes it."""

@@ -1,10 +1,12 @@
 """Turns rollouts into the completions that rewards see."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Rollouts
+from mmrl.records.sample import Sample
 from mmrl.rewards.base import Completion
 from mmrl.utils.decoding import decode, special_tags
 
@@ -47,7 +49,12 @@ def reply_of(rollouts: Rollouts, row: int) -> str:
 
 
 def prefill_of(prompt: Prompt) -> str:
-    """The end of the prompt from the reply's first tag on, if the chat template or a begun reply left one open."""
+    """The end of the prompt from the reply's first tag on, if the chat template or a begun reply left one open.
+
+    A ``reply_prefix`` is always part of it.
+    """
+    if prefix := prefix_of(prompt.sample):
+        return prefill_of(replace(prompt, sample=_unprefixed(prompt.sample), text=prompt.text[: -len(prefix)])) + prefix
     asked = [part for each in prompt.sample.messages if each["role"] != "assistant" for part in each["content"]]
     last = next(filter(None, ((part.get("text") or "").strip() for part in reversed(asked))), "")
     # Tags in the question are only spoken of.
@@ -57,10 +64,19 @@ def prefill_of(prompt: Prompt) -> str:
     return opened[0] if (opened := _OPENED.search(prompt.text)) else ""
 
 
+def prefix_of(sample: Sample) -> str:
+    """The run's ``reply_prefix``, from the sample of a prompt."""
+    return sample.messages[-1]["content"][0]["text"] if sample.messages[-1].get("prefix") else ""
+
+
+def _unprefixed(sample: Sample) -> Sample:
+    return replace(sample, messages=sample.messages[:-1]) if prefix_of(sample) else sample
+
+
 def prompt_fields(prompt: Prompt) -> dict[str, Any]:
     """The fields of a ``Completion`` that its prompt decides."""
-    prefill = prefill_of(prompt)
-    fields: dict[str, Any] = {"sample": prompt.sample, "prompt": prompt.text.removesuffix(prefill), "prefill": prefill}
+    prefill, sample = prefill_of(prompt), _unprefixed(prompt.sample)
+    fields: dict[str, Any] = {"sample": sample, "prompt": prompt.text.removesuffix(prefill), "prefill": prefill}
     if previews := prompt.previews:
         fields |= {"original_size": previews[0].size, "thumbnails": [jpeg for p in previews for jpeg in p.jpegs]}
     if prompt.media and not prompt.processor_call:  # without an adapter, the processor resizes them later
