@@ -10,11 +10,13 @@ from typing import Any, Literal, Self, get_args
 from weakref import WeakSet
 
 from lightning.pytorch import LightningDataModule
+from lightning.pytorch.utilities import rank_zero_info
 
 from mmrl.records.sample import Sample
 from mmrl.training.sets import EvalSet, MediaCheck
 from mmrl.utils.errors import ConfigError, RecordError, require
 
+from .curriculum import Curriculum, Stages
 from .evaluation import CheckedDataset, SetLoader
 from .layouts.fields import Columns
 from .layouts.templates import PromptFormatter
@@ -60,6 +62,7 @@ class ImageDataModule(LightningDataModule):
         system_prompt: A system message for the records that have none.
         prompt_template: Jinja, or a file of it, that rewrites the last user message, which it gets as ``content``.
         shuffle: Whether the training records come in a new order each epoch.
+        curriculum: Train in stages, by a score for each record: from a file of ``mmrl difficulty``, or a column.
         num_workers: Processes that decode and resize media ahead of the step.
         on_bad_record: Stop the run, or skip the record with a warning and count it.
         group_by: A column of the held-out records. Each of its values gets scores of its own.
@@ -91,6 +94,7 @@ class ImageDataModule(LightningDataModule):
         system_prompt: str | None = None,
         prompt_template: str | None = None,
         shuffle: bool = True,
+        curriculum: Curriculum | None = None,
         num_workers: int = 2,
         on_bad_record: Literal["stop", "skip"] = "stop",
         group_by: str | None = None,
@@ -111,6 +115,7 @@ class ImageDataModule(LightningDataModule):
         require(num_workers >= 0, f"num_workers must not be negative, got {num_workers}.")
         self.formatter = PromptFormatter(system_prompt, prompt_template)
         self.shuffle = shuffle
+        self.curriculum = Curriculum(**curriculum) if isinstance(curriculum, dict) else curriculum
         self.num_workers = num_workers
         require(on_bad_record in ("stop", "skip"), f"on_bad_record must be stop or skip, got {on_bad_record!r}.")
         self.skip_bad = on_bad_record == "skip"
@@ -123,6 +128,7 @@ class ImageDataModule(LightningDataModule):
         self.qwen_vl_utils = qwen_vl_utils
         self.clip_reader: ClipReader | None = None
         self.samples: dict[str, Sequence[Sample]] = {}
+        self._stages: Stages | None = None
         self._loaders: WeakSet[PromptLoader] = WeakSet()
         self._set = EvalSet(group_by=group_by)
         self._sets: dict[str, Sequence[ImageDataModule]] = {}
@@ -143,7 +149,13 @@ class ImageDataModule(LightningDataModule):
                     each.samples[split] = samples
                 if split in ("val", "test"):
                     self._check_categories(sets, split)
+                if split == "train":
+                    self._set_stages()
                 self._sets[split] = sets
+
+    def _set_stages(self) -> None:
+        if self.curriculum:
+            self._stages = Stages(self.curriculum, self.samples["train"], self.skip_bad, self.encoding)
 
     def _sets_of(self, split: str) -> list[Self]:
         """For each named set, a copy that has its source and its options. Without names, this DataModule alone."""
@@ -220,7 +232,12 @@ class ImageDataModule(LightningDataModule):
 
     def train_dataloader(self) -> PromptLoader:
         dataset = self._dataset(self.samples["train"], self._preparer("train_preparer", "preparer"))
-        return self._open(PromptLoader, dataset, training=True)
+        loader = self._open(PromptLoader, dataset, training=True)
+        if own := self.curriculum:
+            rank_zero_info(
+                f"Curriculum: {own.stages} stages by {own.by}, of {len(loader) / own.stages:,.1f} batches each"
+            )
+        return loader
 
     def val_dataloader(self) -> PromptLoader | list[PromptLoader]:
         return self._held_out("val") if "val" in self._sets else []
@@ -254,8 +271,8 @@ class ImageDataModule(LightningDataModule):
 
     def _open(self, kind: type[PromptLoader], dataset: PromptDataset, training: bool) -> Any:
         assert self.trainer is not None
-        size = self.batch_size if training else self.val_batch_size
-        loader = kind(dataset, self.trainer, size, training, training and self.shuffle, self.num_workers)
+        size, stages = (self.batch_size, self._stages) if training else (self.val_batch_size, None)
+        loader = kind(dataset, self.trainer, size, training, training and self.shuffle, self.num_workers, stages)
         self._loaders.add(loader)
         return loader
 

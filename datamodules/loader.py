@@ -6,11 +6,13 @@ import os
 from collections.abc import Iterator
 from functools import cached_property
 from multiprocessing.util import Finalize
-from typing import Any
+from typing import Any, cast
 from weakref import WeakSet
 
 import torch
+from jaxtyping import Int
 from lightning.pytorch import Trainer
+from torch import Tensor
 from torch.utils.data import DataLoader
 
 from mmrl.records.prompt import PromptBatch
@@ -19,6 +21,7 @@ from mmrl.utils.lifetime import end_with_parent, leave_signals_to_parent
 from mmrl.utils.seeds import derive_seed, generator
 
 from .checksum import checksum
+from .curriculum import Stages
 from .prompts import PromptDataset
 
 # Records, spread over the dataset, that are checksummed as they are read, which covers options such as `columns`.
@@ -39,10 +42,18 @@ class PromptLoader:
         training: Whether these are the training records.
         shuffle: Whether they come in a new order each epoch.
         num_workers: Processes that prepare prompts ahead of the step.
+        stages: The curriculum, if there is one.
     """
 
     def __init__(
-        self, dataset: PromptDataset, trainer: Trainer, batch_size: int, training: bool, shuffle: bool, num_workers: int
+        self,
+        dataset: PromptDataset,
+        trainer: Trainer,
+        batch_size: int,
+        training: bool,
+        shuffle: bool,
+        num_workers: int,
+        stages: Stages | None = None,
     ) -> None:
         self.dataset = dataset
         self.trainer = trainer
@@ -50,6 +61,8 @@ class PromptLoader:
         self.global_size = batch_size * trainer.world_size
         self.training = training
         self.shuffle = shuffle
+        self.stages = stages
+        self.repeats = stages.curriculum.repeats if stages else 1
         require(
             len(self) > 0,
             f"There are {len(dataset)} training records, too few for one batch of {self.global_size}. "
@@ -67,16 +80,13 @@ class PromptLoader:
         )
 
     def __len__(self) -> int:
-        return (math.floor if self.training else math.ceil)(len(self.dataset) / self.global_size)
+        return (math.floor if self.training else math.ceil)(self.repeats * len(self.dataset) / self.global_size)
 
     def __iter__(self) -> Iterator[PromptBatch]:
         # A generator runs when its first batch is asked for, by which time Lightning has restored its counts.
-        order, first = torch.arange(len(self.dataset)), 0
+        order, first = self._order(), 0
         if self.training:
             first = self.trainer.fit_loop.epoch_loop.batch_progress.current.ready
-        if self.shuffle:
-            stream = generator(self.trainer.lightning_module.seed, "order", self.trainer.current_epoch)  # type: ignore[arg-type]
-            order = torch.randperm(len(order), generator=stream)
         offset = self.trainer.global_rank * self.batch_size
         starts = (batch * self.global_size + offset for batch in range(first, len(self)))
         self._batches[:] = [order[start : start + self.batch_size].tolist() for start in starts]
@@ -84,6 +94,15 @@ class PromptLoader:
             _WITH_WORKERS.add(self)
             Finalize(None, _close_all, exitpriority=20)  # a child of multiprocessing runs these in place of atexit's
         yield from self._loader
+
+    def _order(self) -> Int[Tensor, "place"]:
+        """This epoch's, on all ranks."""
+        count, trainer = len(self.dataset), cast(Any, self.trainer)
+        order = torch.arange(count).repeat(self.repeats)
+        if self.shuffle:
+            stream = generator(trainer.lightning_module.seed, "order", trainer.current_epoch)
+            order = torch.cat([torch.randperm(count, generator=stream) for _ in range(self.repeats)])
+        return self.stages.arrange(order, trainer.lightning_module.seed) if self.stages else order
 
     def close(self) -> None:
         """Shut down the workers. Iterating again starts new ones."""
@@ -105,6 +124,7 @@ class PromptLoader:
             "shuffle": self.shuffle,
             "the checksum of the records": derive_seed(*map(self._describe, probes)),
             "the checksum of every record": self._checksum,
+            "the curriculum": self.stages and self.stages.describe(),
         }
 
     @cached_property
@@ -112,7 +132,7 @@ class PromptLoader:
         return checksum(self.dataset.samples)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        now = self.state_dict()
+        now, state = self.state_dict(), {"the curriculum": None} | state
         changed = [name for name in now if state.get(name, now[name]) != now[name]]  # older checkpoints lack a key
         changes = [f"{name} was {state[name]} and is {now[name]}" for name in changed]
         require(

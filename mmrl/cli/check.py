@@ -48,7 +48,7 @@ def run(words: list[str]) -> None:
                 count, lines = _check(module, own, split, args, report, findings)
                 records += count
                 _write("\n".join(lines), sys.stderr if args.json else out)
-            report(_category_problems(data, sets, split))
+            report(_split_problems(data, sets, split))
     if args.json:
         print(json.dumps({"records": records, "problems": problems, **({} if module is None else findings)}))
     else:
@@ -126,7 +126,7 @@ def _build(args: Namespace, run_args: list[str]) -> tuple[Any, Any]:
 def _splits(module: Any, data: Any, file: str | None) -> Iterator[str]:
     """The splits to check. What two splits use alike is checked once."""
     if file:
-        data.sources = {"train": file}
+        data.sources, data.curriculum = {"train": file}, None
     splits = [split for split, source in data.sources.items() if source is not None]
     require(bool(splits), "The config names no data. Set --data.train, or give a file.")
     seen = []
@@ -136,12 +136,16 @@ def _splits(module: Any, data: Any, file: str | None) -> Iterator[str]:
             yield split
 
 
-def _category_problems(data: Any, sets: list[Any], split: str) -> list[dict[str, str]]:
-    """A ``group_by`` that would stop the run."""
+def _split_problems(data: Any, sets: list[Any], split: str) -> list[dict[str, str]]:
+    """A ``group_by`` or a curriculum that would stop the run."""
     try:
         if split in ("val", "test"):
             data._check_categories([each for each in sets if split in each.samples], split)
-    except ConfigError as error:
+        if split == "train" and split in data.samples:
+            data._set_stages()
+    except import_module("mmrl.datamodules.samples").BadRecord:
+        pass  # it has been reported
+    except MMRLError as error:
         return [{"record": split, "message": str(error)}]
     return []
 

@@ -2,6 +2,7 @@ import inspect
 import shlex
 
 import pytest
+import torch
 from mmrl.datamodules import ImageDataModule
 from mmrl.datamodules.layouts.fields import FIELDS
 
@@ -67,12 +68,27 @@ def test_the_config_examples(example, mmrl, tmp_path, tiny):
     assert "no answer" not in printed
 
 
-@pytest.mark.parametrize("words", doc_commands("data.md") + doc_commands("migrating.md"), ids=" ".join)
+CURRICULUM = [words for words in doc_commands("data.md") if "runs/sampled" in str(words) or "difficulty" in str(words)]
+OTHERS = [words for words in doc_commands("data.md") + doc_commands("migrating.md") if words not in CURRICULUM]
+
+
+@pytest.mark.parametrize("words", OTHERS, ids=" ".join)
 def test_the_commands(words, mmrl, tiny):
     small = ["--model.model_name", tiny("smolvlm"), "--model.max_new_tokens", 2, "--model.group_size", 2]
     short = ["--trainer.max_steps", 1, "--trainer.accelerator", "cpu", "--data.num_workers", 0]
     status, printed = mmrl(*words, *(small + short) * (words[0] == "fit" or "--config" in words))
     assert status == 0, printed
+
+
+def test_the_curriculums_commands(mmrl, tiny, tmp_path):
+    (tmp_path / "train.jsonl").write_text(doc_examples("data.md", "json")[0] * 2)
+    small = ["--model.model_name", tiny("smolvlm"), "--model.max_new_tokens", 2, "--model.group_size", 2]
+    short = ["--trainer.max_steps", 1, "--trainer.accelerator", "cpu", "--data.num_workers", 0]
+    for words in CURRICULUM:
+        own = [*small, *short, "--data.val", "null", "--data.batch_size", 2] * ("--config" in words)
+        status, printed = mmrl(*words, *own)
+        assert status == 0, printed
+    assert "2 stages" in str(torch.load(next(tmp_path.glob("runs/**/last.ckpt")))["loops"])
 
 
 def test_the_output_of_check(mmrl, tmp_path):
