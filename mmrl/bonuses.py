@@ -1,5 +1,6 @@
-"""Bonuses: additions to the reward that depend on the whole group, or on a second round of completions."""
+"""Bonuses: additions to the reward that depend on the whole group, a second round of completions or the policy."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -10,15 +11,19 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from mmrl.policy.answer_logp import answer_logp
+from mmrl.policy.policy import Policy
 from mmrl.records.clip import Clip
 from mmrl.records.part import Part, Run, Traits
 from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Rollouts
+from mmrl.rewards.extract import references
 from mmrl.signals import ShuffledFrames
 from mmrl.utils.errors import require
+from mmrl.utils.masked import pooled
 from mmrl.utils.seeds import generator
 
-__all__ = ["Bonus", "LengthBonus", "TemporalBonus"]
+__all__ = ["AnswerLikelihood", "Bonus", "LengthBonus", "TemporalBonus"]
 
 # Samples and scores so many completions per prompt. Every rank must call it equally often.
 AskAgain = Callable[[Sequence[Prompt], int], Rollouts]
@@ -29,6 +34,8 @@ _CORRECT = 0.1
 
 class Bonus(Part, ABC):
     """Added to the reward in training, before advantages are taken.
+
+    One that runs the policy has ``with_policy(rollouts, policy)``, which is called in the place of ``__call__``.
 
     Attributes:
         name: It is logged as ``train/reward/<name>``, or as ``<name>_bonus`` if a reward has that name.
@@ -113,3 +120,48 @@ class LengthBonus(Bonus):
         in_group = rollouts.group[correct].bincount(minlength=len(rollouts.prompts))[rollouts.group]
         fits = (self.shortest <= rollouts.lengths) & (rollouts.lengths <= self.longest)
         return self.bonus * (correct & fits & (in_group >= 2)).float()
+
+
+class AnswerLikelihood(Bonus):
+    """A reward without a verifier: the mean log-prob of the reference answer, after the sampled reasoning and ``lead``.
+
+    The sampled answer is cut off first, so it changes nothing. Of several references the likeliest counts. It costs one
+    pass without gradient.
+
+    Args:
+        lead: What stands between the reasoning and the answer, in the form that the prompt asks for.
+    """
+
+    name = "answer_likelihood"
+    traits: Traits = ("learns_from_ties",)
+
+    def __init__(self, lead: str = "<answer>") -> None:
+        self.lead = lead
+        self._warned: set[str] = set()
+
+    def __call__(self, rollouts: Rollouts, ask_again: AskAgain) -> Float[Tensor, "batch"]:
+        raise TypeError("AnswerLikelihood runs the policy. Call with_policy.")
+
+    def with_policy(self, rollouts: Rollouts, policy: Policy) -> Float[Tensor, "batch"]:
+        """A completion that does not show where its reasoning ends gets its group's lowest."""
+        # Without the columns, a list of numbers, such as a box, is one answer.
+        answers = [references(replace(prompt.sample, columns={})) for prompt in rollouts.prompts]
+        if [] in answers:
+            where = rollouts.prompts[answers.index([])].sample.where
+            self._warn("reference", f"{where}: it has no reference answer. AnswerLikelihood gives such records 0.")
+        scores, marked = answer_logp(policy, rollouts, answers, self.lead)
+        rollouts.log(f"{self.name}_unmarked", ~marked)
+        if len(rollouts) and not marked.any():
+            self._warn(
+                "marks",
+                f"No completion of this batch has </think>, {self.lead.strip() or '<answer>'} or a box, so "
+                "AnswerLikelihood cannot tell reasoning from answer, and its groups tie. Ask for that form in the "
+                "prompt, set its `lead`, or raise --model.max_new_tokens.",
+            )
+        # Wrong reasoning scores less than none, so the policy would otherwise learn to leave the marks out.
+        return scores.where(marked, pooled(scores, rollouts.group, "amin"))
+
+    def _warn(self, kind: str, message: str) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            warnings.warn(message, stacklevel=1)

@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 
-from mmrl.advantages import RLOO, GroupAdvantage, UnscaledAdvantage
-from tests.helpers import assert_golden, golden_cases
+from mmrl.advantages import RLOO, GroupAdvantage, PerRewardAdvantage, UnscaledAdvantage
+from tests.helpers import assert_golden, bare_rollouts, golden_cases
 
 NAN = math.nan
 
@@ -46,3 +46,22 @@ def test_how_each_advantage_follows_the_rewards():
     torch.testing.assert_close(UnscaledAdvantage()(2 * rewards, group), 2 * unscaled)
     torch.testing.assert_close(RLOO()(rewards, group), unscaled * 4 / 3)
     torch.testing.assert_close(GroupAdvantage()(rewards + 1, group), GroupAdvantage()(rewards, group))
+
+
+def test_each_reward_is_normalised_in_its_group_before_the_weighted_sum():
+    def advantage(scale, kind=PerRewardAdvantage):
+        rewards = {
+            "right": torch.tensor([1.0, 0, 0, 1, 0, 9]),
+            "length": scale * torch.tensor([-1.0, 0, 1, torch.nan, 5, 9]),
+            "right/logged": torch.arange(6.0),
+        }
+        reward = rewards["right"] + 0.5 * rewards["length"].nan_to_num()
+        reward[-1] = torch.nan  # it has left its group
+        rollouts = bare_rollouts([[1]] * 6, group=torch.tensor([0, 0, 0, 1, 1, 1]), rewards=rewards, reward=reward)
+        return kind().of(rollouts, {"right": 1, "length": 0.5}).tolist()
+
+    third, half = 3**-0.5, 2**-0.5
+    expected = pytest.approx([2 * third - 0.5, -third, 0.5 - third, half, -half, 0], abs=1e-4)
+    assert advantage(1) == expected
+    assert advantage(1000) == expected
+    assert advantage(1000, GroupAdvantage) == pytest.approx([-1, 0, 1, -half, half, 0], abs=1e-2)

@@ -5,6 +5,7 @@ import yaml
 from jsonargparse import ArgumentParser
 
 import mmrl.rewards
+from mmrl.bonuses import Bonus
 from mmrl.rewards import Reward, SpanJudge
 from mmrl.rewards.scoring import RewardSet
 from tests.helpers import ROOT, doc_examples
@@ -44,6 +45,7 @@ def test_the_config_examples(example, tmp_path, monkeypatch):
     (tmp_path / "my_rewards.py").write_text("\n".join(functions))
     parser = ArgumentParser(exit_on_error=False)
     parser.add_argument("--rewards", type=list[Reward | str])
+    parser.add_argument("--bonuses", type=list[Bonus] | None)
     listed = yaml.safe_load(example)["model"]
     rewards = RewardSet(parser.instantiate(parser.parse_object(listed)).rewards)
     rewards.close()
