@@ -15,7 +15,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from mmrl.records.prompt import PromptBatch
+from mmrl.records.prompt import PromptBatch, with_following
 from mmrl.utils.errors import RecordError, require
 from mmrl.utils.lifetime import end_with_parent, leave_signals_to_parent
 from mmrl.utils.seeds import derive_seed, generator
@@ -93,7 +93,8 @@ class PromptLoader:
         if self._loader.num_workers and self not in _WITH_WORKERS:
             _WITH_WORKERS.add(self)
             Finalize(None, _close_all, exitpriority=20)  # a child of multiprocessing runs these in place of atexit's
-        yield from self._loader
+        source = getattr(self.trainer.lightning_module, "source", None)
+        yield from with_following(self._loader) if self.training and source and source.samples_ahead else self._loader
 
     def _order(self) -> Int[Tensor, "place"]:
         """This epoch's, on all ranks."""

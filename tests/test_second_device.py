@@ -40,6 +40,7 @@ from mmrl.policy.speedups.kernels import Speedups
 from mmrl.records.rollouts import Sampling
 from mmrl.rewards import EmbeddingSimilarity
 from mmrl.samplers import EMInfSampler, NativeSampler
+from mmrl.sources import LATR, NoisyRollout, Replay, ReSum
 from tests import second_device
 from tests.helpers import (
     Recorder,
@@ -319,6 +320,7 @@ def runs():
     exact_kl = {"credit": credit.VPPOCredit(exact_kl=True), "minibatches": 2, "micro_batch_tokens": 128}
     lora = {"lora": LoRA(4), "passes": 2}
     by_turn = {"credit": [credit.GiGPOCredit(), credit.ToolUseCredit()], "bonuses": [CuriosityBonus(), ToolCostBonus()]}
+    strategies = Replay(ReSum(LATR(NoisyRollout(), {0: 0.7}, 0, 1, [2], max_tokens=3), max_tokens=2), reflect_below=1)
     return {
         "PEPO": ("qwen2_5_vl", modules.PEPO, bonus, encoder),
         "VideoKTR": ("qwen3_vl", modules.VideoKTR, CollapseGuard(), {"gradient_checkpointing": True, **encoder}),
@@ -331,6 +333,7 @@ def runs():
         "episodes": ("qwen3_vl", modules.PEPO, RolloutMonitor(), {**EPISODES, **by_turn}),
         "a critic": ("qwen2_5_vl", modules.StepPO, RolloutMonitor(), {**EPISODES, "passes": 2}),
         "a teacher": ("qwen2_5_vl", modules.Distill, RolloutMonitor(), {**EPISODES, "teacher": Teacher(hint="Go.")}),
+        "sources": ("qwen2_5_vl", modules.PEPO, RolloutMonitor(), {"source": strategies, "max_new_tokens": 12}),
         "EM-FT with no adapter": ("llava", modules.GRPO, EntropyMinimisation(), {"max_new_tokens": 3}),
     }
 

@@ -16,6 +16,7 @@ from mmrl.planning.workload import Workload, unlike
 from mmrl.policy.paths.choice import layer_types
 from mmrl.records.prompt import Prompt, PromptBatch
 from mmrl.samplers import NativeSampler, Sampler, VLLMSampler, VLLMServerSampler
+from mmrl.sources import Sampled
 from mmrl.utils.errors import require
 
 
@@ -63,9 +64,11 @@ def make_plan(trainer: Trainer, module: TrainingModule, data: Any, workload: Wor
         recorded or length <= longest,
         f"--answer_tokens is {length}, above --model.max_new_tokens, {longest}. Lower it.",
     )
-    sampler = module.sampler
+    sampler, strategies = module.sampler, module.source._chain()
     prompt = workload.prompt(replace(module.preparer, qwen_vl_utils=data.qwen_vl_utils), data.clip_reader)
     prompt = with_views(prompt, module.teachers, data.clip_reader, data.qwen_vl_utils)
+    if len(strategies) > 1 or module.source.samples_ahead:
+        module.source = Sampled()  # by now the module has any teacher of theirs
     pair = module.source.responses == "pair"
     if recorded:
         prompt = workload.answered(prompt, module.preparer.adapter.tokenizer, length, pair)
@@ -84,7 +87,8 @@ def make_plan(trainer: Trainer, module: TrainingModule, data: Any, workload: Wor
     changes = list(advice(trainer, module, sampler, phases, device))
     samples = "sample" in phases or "validate" in phases
     not_run = _not_run(module, _not_sampled(sampler, device.capacity) if samples else None)
-    return Plan(phases, device, assumed, list(not_run), changes)
+    left_out = [f"{type(each).__name__}: the step is planned with plain groups." for each in strategies[1:]]
+    return Plan(phases, device, assumed, [*not_run, *left_out], changes)
 
 
 def _media(prompt: Prompt) -> str:

@@ -44,5 +44,5 @@ class Ahead:
             self.multi_turn.environments.recycle()
             return self.multi_turn(sampler, loop.policy, prompts, sampling)
 
-        if isinstance(sampler, VLLMServerSampler):  # and not a plan's stand-in
-            self.source._start(prompts, loop.global_step, sampler.in_background(sample))
+        assert isinstance(sampler, VLLMServerSampler)
+        self.source._start(prompts, loop.global_step, sampler.in_background(sample))

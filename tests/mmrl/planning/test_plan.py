@@ -180,6 +180,13 @@ def test_a_teacher_is_planned(options, plan, shape):
     assert (phases["teacher"]["tflop"] > 0) == ("url" not in options)
 
 
+def test_a_strategy_is_planned_as_plain_groups_beside_its_teacher(plan, shape):
+    plain = plan(SHORT)
+    guided = plan(f"{SHORT} --model.source MENTOR --model.source.teacher {shape('small')} --model.source.source LATR")
+    assert guided["phases"]["update"]["tflop"] == plain["phases"]["update"]["tflop"]
+    assert guided["phases"]["at_rest"]["peak_gib"] > plain["phases"]["at_rest"]["peak_gib"]
+
+
 def test_sft_samples_nothing(plan):
     found = plan("--model SFT --media_size 56x56 --answer_tokens 600")
     assert "each with a response of 600" in found["text"]

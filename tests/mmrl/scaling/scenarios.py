@@ -46,6 +46,7 @@ from mmrl.records.sample import Response
 from mmrl.samplers import NativeSampler
 from mmrl.scaling.sharding import local
 from mmrl.signals import Signal
+from mmrl.sources import LATR, MENTOR, NoisyRollout, Replay, SolutionHints
 from mmrl.teachers import RoutedTeacher
 from mmrl.utils.errors import brief
 from tests.helpers import Checksum, Recorder, clip, make_module, make_trainer, picture, sample
@@ -164,6 +165,11 @@ def records(broken=()):
         )
         for n, each in enumerate(found)
     ]
+
+
+def hinted_trees():
+    parts = SolutionHints(NoisyRollout(), share=0.3, least=0.5, most=0.9)
+    return LATR(parts, {0: 0.25}, max_tokens=2)
 
 
 def rising_stare():
@@ -285,6 +291,14 @@ VARIANTS = {
     "episodes, shared engine": on_a_shared_engine(**EPISODES),
     "critic": {"cls": SAO, "broken": (0, 1), "data": {"on_bad_record": "skip"}, "options": {**EPISODES, **CRITIC}},
     "critic, ddp": {"cls": PPO, "strategy": "ddp", "options": CRITIC},
+    # The first rank starts with no record. Both models decode, the policy a layer at a time, and the records recur.
+    "sources": {
+        "broken": (0, 1),
+        "records": 4,
+        "data": {"on_bad_record": "skip"},
+        "source": lambda model_of: Replay(MENTOR(model_of("teacher"), hinted_trees(), count=1), reflect_below=1),
+        "options": {"group_size": 4, "max_new_tokens": 4, "sampler": NativeSampler(gather_weights=False)},
+    },
     "stare": {"cls": VideoKTR, "callbacks": rising_stare},
     "combined": {
         "cls": PEPO,
@@ -346,6 +360,7 @@ def run(name, model_of, folder, accelerator="cpu"):
     if issubclass(cls, SFT | DPO):
         cls = lambda model, group_size, **options: scenario["cls"](model, **options)  # noqa: E731
     options |= {"teacher": scenario["teacher"](model_of)} if "teacher" in scenario else {}
+    options |= {"source": scenario["source"](model_of)} if "source" in scenario else {}
     module = make_module(cls, model_of(scenario["kind"]), **options)
     load = module.configure_model
 
@@ -355,7 +370,8 @@ def run(name, model_of, folder, accelerator="cpu"):
 
     module.configure_model = load_with_many_eos_tokens
     sizes = {"batch_size": GLOBAL_BATCH // count, "val_batch_size": 2, "shuffle": False, "num_workers": 0}
-    data = VideoDataModule(records(scenario.get("broken", ())), records()[:5], **sizes, **scenario.get("data", {}))
+    train = records(scenario.get("broken", ()))[: scenario.get("records")]
+    data = VideoDataModule(train, records()[:5], **sizes, **scenario.get("data", {}))
     recorder = Metrics()
     recorder.stop_at = scenario.get("steps")
     fsdp = FSDP(timeout_minutes=TIMEOUT_MINUTES, **scenario.get("fsdp", {}))
