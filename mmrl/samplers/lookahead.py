@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
-from rapidfuzz.distance import Levenshtein
 
 from mmrl.policy.paths.decoding import PackedDecoder
 from mmrl.policy.policy import Policy
@@ -70,6 +69,8 @@ class Tree:
         return forks
 
     def _repeats(self, twig: _Twig, parent: _Twig) -> bool:
+        from rapidfuzz.distance import Levenshtein
+
         rules, own, other = self.forking, twig.ids[twig.fork :], parent.ids[twig.fork :]
         if len(own) not in rules.windows or self._ended(twig) or self._ended(parent) or rules.is_maths(other[0]):
             return False
