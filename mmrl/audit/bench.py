@@ -10,6 +10,7 @@ from jaxtyping import Float
 from lightning.pytorch import Trainer
 from torch import Tensor
 
+from mmrl.advantages import GroupAdvantage
 from mmrl.audit.rules import claim, signals_of
 from mmrl.credit import TokenCredit
 from mmrl.datamodules import ImageDataModule
@@ -138,7 +139,7 @@ class Bench:
         module, policy = self.module, self.module.policy
         group.reward = group.accuracy = group.reward.new_tensor(accuracy)
         group.correct = group.accuracy >= 1
-        group.set_advantage(module.advantage(group.reward, group.group))
+        group.set_advantage(GroupAdvantage()(group.reward, group.group))
         group.signals |= policy.measure(group, [LOGP, ENTROPY]).signals
         group.old_logp = group.sampler_logp = group.signals[LOGP]
         if self.taught:

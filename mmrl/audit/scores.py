@@ -72,9 +72,10 @@ def agreement(completions: Sequence[Audited], claim: Callable[[Audited], PerToke
 
 
 def ceiling(completions: Sequence[Audited]) -> Agreement:
-    """What the true credit itself would score, judged by how each half of the branches agrees with the other.
+    """About the most that a rule could score, judged by how each half of the branches agrees with the other.
 
-    The correlation is the root of the Spearman-Brown reliability. The share errs low, as noise hinders the choice.
+    The correlation is the root of the Spearman-Brown reliability. With few branches it errs high, since the halves'
+    ranks also agree in the skew of their noise. The share errs low, as noise hinders one half's choice.
     """
 
     def both_ways(each: Audited) -> Sums:

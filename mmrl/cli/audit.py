@@ -1,6 +1,7 @@
 """``mmrl audit``: which tokens changed the chance of a right answer, and which credit rules find them."""
 
 import json
+import re
 import signal
 import sys
 from argparse import ArgumentError, ArgumentParser, Namespace, RawDescriptionHelpFormatter
@@ -8,8 +9,8 @@ from contextlib import redirect_stdout
 from importlib import import_module
 from pathlib import Path
 
-from mmrl.cli.help import TOOLS
-from mmrl.utils.errors import ConfigError, at_least_one, require
+from mmrl.cli.help import TOOLS, reject_unknown
+from mmrl.utils.errors import ConfigError, at_least_one, require, suggestion
 
 _EXAMPLES = """\
 examples:
@@ -64,4 +65,7 @@ def _parse(words: list[str]) -> tuple[Namespace, list[str]]:
         add(f"--{name}", type=int, default=default, metavar="N", help=f"{about} (default: {default})")
     add("--out", type=Path, metavar="DIR", help="the audit's folder (default: audit, where the run folders go)")
     add("--json", action="store_true", help="print what audit.json holds")
-    return parser.parse_known_args(words)
+    args, of_run = parser.parse_known_args(words)
+    misspelt = [word for word in of_run if re.match(r"--\w+(=|$)", word) and suggestion(word[2:], vars(args))]
+    reject_unknown("audit", misspelt, vars(args), "")
+    return args, of_run

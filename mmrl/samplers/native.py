@@ -155,7 +155,7 @@ class NativeSampler(Sampler):
         return branched(policy, branches, sampling, [rests.get(row, Turn([], [])) for row in rows])
 
     def _steps_rows_apart(self, policy: Policy) -> bool:
-        """The caches of the other paths take no row apart from the rest, and a subclass may have changed the sampling."""
+        """The other paths' caches take no row apart from the rest, and a subclass may have changed the sampling."""
         return policy.path.shares_prefix and type(self).__call__ is NativeSampler.__call__
 
     def _branches_per_batch(self, policy: Policy, trees: Sequence[Tree]) -> int:

@@ -40,6 +40,7 @@ SMALL = {
     "ClippedObjective": {"dual_clip": 1.1},
     "SGRPOCredit": {"first_tokens": 2},
     "CoRTCredit": {"ramp_steps": 1},
+    "MonteCarloCredit": {"points": 2, "branches": 2},
     "TGRPO": {"length_bonus": 0},
 }
 
@@ -78,6 +79,9 @@ class Bench:
         sampling = Sampling(4, 0.6, 8)
         self.drawn = NativeSampler()(self.policy, prepare(self.policy, talker.samples()), sampling)
         self.answers = cache(self._answers)
+        self.rewards = RewardSet(
+            [cls(name=name) for name, cls in (talker.REWARDS | {"span_judge": talker.Marks}).items()]
+        )
 
     def _answers(self, kind, layout):
         """Each layout has its own copy, in which its signals gather."""
@@ -97,8 +101,7 @@ class Bench:
             texts=[tokenizer.decode(row[kept], skip_special_tokens=True) for row, kept in zip(ids, mask, strict=True)],
             sampling=self.drawn.sampling,
         )
-        rewards = RewardSet([cls(name=name) for name, cls in (talker.REWARDS | {"span_judge": talker.Marks}).items()])
-        rewards(rollouts, tokenizer)
+        self.rewards(rollouts, tokenizer)
         if kind == "tied":  # one group is all right, and the others all wrong
             right = (rollouts.group == 0).float()
             rollouts.rewards |= {"verdict": right, "format": right}
@@ -108,6 +111,11 @@ class Bench:
         rollouts.sampler_logp = rollouts.old_logp + wobble(mask, 0.5, 1.3)
         rollouts.step, rollouts.progress = 50, 0.8
         return rollouts
+
+    def _continued(self, branches):
+        found = NativeSampler().branch(self.policy, branches, self.drawn.sampling)
+        self.rewards(found, self.policy.adapter.tokenizer)
+        return found
 
     def gradient(self, parts, kind, layout):
         """The loss, and its gradient for each token, off-policy."""
@@ -122,8 +130,12 @@ class Bench:
         needs = [need for part in (*parts, aggregation) for need in part.needs]
         measured = self.answers(kind, layout)
         self.policy.options.micro_batch_tokens = 1 if layout == "split" else 4096
+        signals = resolve(["logp", *needs, *loss.live])
+        for name, signal in signals.items():
+            if hasattr(signal, "from_branches") and name not in measured.signals:
+                measured.signals[name] = signal.from_branches(measured, self._continued)
         with torch.no_grad():
-            measure(resolve(["logp", *needs, *loss.live]).values(), measured, Models(self.policy))
+            measure(signals.values(), measured, Models(self.policy))
         for _ in range(2):  # a rule with a memory does nothing on its first rollout
             update = measured.select(range(len(measured)))
             mask = update.completion_mask
@@ -217,6 +229,7 @@ LINES = [
     "--model.objective TwoSpanObjective --model.credit TwoSpanCredit --model.passes 2",
     "--model.advantage RLOO",
     "--model.advantage UnscaledAdvantage",
+    "--model.advantage PerRewardAdvantage",
     "--model.aggregation SequenceMean",
     "--model.aggregation ConstantMean",
     "--model.aggregation BalancedMean",
@@ -253,6 +266,7 @@ LINES = [
     "--model.credit TEMPOCredit",
     "--model.credit TSPMOCredit",
     "--model.credit SGRPOCredit",
+    "--model.credit MonteCarloCredit",
     "--model.objective TurnRatio --model.aggregation TurnMean --model.passes 2",
 ]
 OPTIONS = {"group_size": 4, "max_new_tokens": 8, "temperature": 0.6, "learning_rate": 1e-3, "max_grad_norm": None}
