@@ -10,6 +10,7 @@ from mmrl.policy.policy import Policy
 from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Sampling
 from mmrl.utils.devices import upload
+from mmrl.utils.internal_errors import needed
 
 # The likeliest token and the next, and their probabilities.
 TopTwo = tuple[Sequence[int], Sequence[float]]
@@ -69,7 +70,8 @@ class Tree:
         return forks
 
     def _repeats(self, twig: _Twig, parent: _Twig) -> bool:
-        from rapidfuzz.distance import Levenshtein
+        with needed("rapidfuzz", "LATR"):
+            from rapidfuzz.distance import Levenshtein
 
         rules, own, other = self.forking, twig.ids[twig.fork :], parent.ids[twig.fork :]
         if len(own) not in rules.windows or self._ended(twig) or self._ended(parent) or rules.is_maths(other[0]):
