@@ -11,6 +11,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from mmrl.datamodules import VideoDataModule
 from torch.utils.data import DataLoader
 
 from mmrl import GRPO
@@ -19,6 +20,7 @@ from mmrl.records.rollouts import Sampling
 from mmrl.samplers import NativeSampler, VLLMSampler, VLLMServerSampler
 from mmrl.samplers.vllm import base, shared
 from mmrl.scaling.ranks import Ranks
+from mmrl.sources import NoisyRollout, SampleAhead, SolutionHints
 from mmrl.utils.errors import ConfigError, MMRLError, RecordError
 from tests.helpers import (
     SMOLVLM2,
@@ -323,3 +325,16 @@ def test_smolvlm2_trains_on_an_image_and_a_video(machine, make_sampler):
     print(f"train/sampler_gap {max(logged):.1e} at most; to the starting weights {stale:.2f}", seen.rollouts[0].texts)
     assert len(logged) == 2
     assert max(logged) < SMALL_GAP[machine.precision] < 0.05 < stale
+
+
+def test_a_batch_that_was_sampled_ahead_has_the_log_probs_of_the_weights_before(machine):
+    samples = [replace(each, columns={"solution": "Look, and count."}) for each in SAMPLES[:2] + SAMPLES[4:5]] * 3
+    source = SolutionHints(NoisyRollout(SampleAhead()), share=0.25, least=0.2)
+    options = {"source": source, "sampler": VLLMServerSampler(machine.url("qwen2_5_vl")), "learning_rate": 3e-3}
+    module = make_module(GRPO, machine.model("qwen2_5_vl"), group_size=4, **options)
+    data = VideoDataModule(samples, batch_size=3, shuffle=False, num_workers=0)
+    second = fit(module, 2, data, accelerator=machine.device, devices=1, precision=machine.precision).rollouts[1]
+    assert set(second.kinds) == {"", "noisy", "hinted"}
+    to_the_start = gaps(load(machine, "qwen2_5_vl"), second)
+    assert to_the_start[~second.rescored].max() < SMALL_GAP[machine.precision] < to_the_start[second.rescored].min()
+    assert second.version.tolist() == second.rescored.tolist()
