@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from mmrl.records.prompt import PromptBatch, with_following
+from mmrl.sources import Source
 from mmrl.utils.errors import RecordError, require
 from mmrl.utils.lifetime import end_with_parent, leave_signals_to_parent
 from mmrl.utils.seeds import derive_seed, generator
@@ -94,7 +95,8 @@ class PromptLoader:
             _WITH_WORKERS.add(self)
             Finalize(None, _close_all, exitpriority=20)  # a child of multiprocessing runs these in place of atexit's
         source = getattr(self.trainer.lightning_module, "source", None)
-        yield from with_following(self._loader) if self.training and source and source.samples_ahead else self._loader
+        looks_ahead = self.training and isinstance(source, Source) and source.samples_ahead
+        yield from with_following(self._loader) if looks_ahead else self._loader
 
     def _order(self) -> Int[Tensor, "place"]:
         """This epoch's, on all ranks."""

@@ -83,6 +83,7 @@ class CompletionsLog(Callback):
                     "advantage": advantage[row] if split == "train" else None,
                     "tokens": lengths[row],
                     "truncated": truncated[row],
+                    **({"kind": kind} if (kind := rollouts.kinds[row]) else {}),
                     **({"episode": episode.plain()} if (episode := rollouts.episodes[row]) else {}),
                 }
             )

@@ -128,7 +128,7 @@ class TrainingModule(PolicyModule):
                 with self._collector.sampling(attempt=len(self._pool.rounds)) as draw:
                     own = self._collector.collect(prompts, draw)
                     own = self._collector.reward(own, draw)
-                    self._collector.start_next(batch)
+                    self._collector.start_next(batch, batch_idx)
                 rollouts = self._measurer.measure(self._collector.compare(own, draw), count)
             if rollouts:
                 with self.tally.timing("update", self.device):

@@ -80,6 +80,7 @@ def _completion(rollouts: Rollouts, row: int, tokenizer: Any, credited: bool) ->
         "special": [kept.index(place) for place in special if not half <= place < half + left_out],
         "left_out": left_out,
         "observations": [_observation(each, bisect_left(kept, each.at), tokenizer) for each in inserts],
+        "kind": rollouts.kinds[row],
         "end": episode and episode.end,
         "truncated": bool(rollouts.truncated[row]),
         "reward": rollouts.reward[row].item(),

@@ -126,7 +126,6 @@ class Rollouts:
             setattr(self, name, own if any(own) or len(own) == len(self) else [nothing] * len(self))
         for name, default in [
             ("loss_mask", self.completion_mask),
-            ("sampled", self.completion_mask),
             ("truncated", per_row.bool()),
             ("rescored", per_row.bool()),
             ("counted", ~per_row.bool()),
@@ -142,6 +141,8 @@ class Rollouts:
         ]:
             if getattr(self, name).shape == (0,):
                 setattr(self, name, default.clone())
+        if self.sampled.shape != self.completion_mask.shape:  # also after `replace` has changed the width
+            self.sampled = self.completion_mask.clone()
         if self.token_advantage.shape == (0,):
             self.set_advantage(self.advantage)
 

@@ -71,6 +71,7 @@ class Reward(KeepsArguments):
     scores_tokens = True
     _has_total = True
     _needs_episodes = False
+    _scores_each_alone = False  # though it takes a batch
 
     def __init__(self, weight: float = 1.0, name: str | None = None, timeout: float = 0.0) -> None:
         require(math.isfinite(weight), f"A reward's weight must be a finite number, got {weight}.")
@@ -100,6 +101,10 @@ class Reward(KeepsArguments):
     def _takes_batch(self) -> bool:
         """Whether it must be called with a whole batch."""
         return type(self).__call__ is not Reward.__call__ or is_async(self.score)
+
+    def _may_compare(self) -> bool:
+        """Whether a score may depend on the other completions of the call."""
+        return self._takes_batch() and type(self).__call__ is not Reward.__call__ and not self._scores_each_alone
 
     def _always_applies(self) -> bool:
         """Whether None from it means that it failed, so that the completion's worth is not known."""

@@ -23,6 +23,7 @@ class EmbeddingSimilarity(Reward):
 
     judges_answer = False
     scores_tokens = False
+    _scores_each_alone = True
 
     def __init__(
         self,

@@ -29,6 +29,7 @@ class MathAnswer(Reward):
     """
 
     scores_tokens = False
+    _scores_each_alone = True
 
     def __init__(self, timeout: float = 5.0, weight: float = 1.0, name: str | None = None) -> None:
         super().__init__(weight, name)

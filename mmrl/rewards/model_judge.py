@@ -55,6 +55,7 @@ class ModelJudge(Reward):
     """
 
     scores_tokens = False
+    _scores_each_alone = True
 
     def __init__(
         self,

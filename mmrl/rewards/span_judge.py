@@ -27,6 +27,7 @@ class SpanJudge(Reward):
 
     judges_answer = False
     _has_total = False
+    _scores_each_alone = True
 
     def __init__(self, judge: str | Callable[..., Any], name: str = "span_judge", timeout: float | None = None) -> None:
         self._source = UserFunction(judge)

@@ -33,6 +33,8 @@ class SampleAhead(Source):
         staleness: How many rollouts old the sampling weights are: 1, or 0 to sample within the step.
     """
 
+    _is_strategy = True
+
     def __init__(self, staleness: int = 1) -> None:
         require(staleness in (0, 1), f"staleness must be 0 or 1, got {staleness}.")
         self.staleness = staleness
@@ -59,9 +61,8 @@ class SampleAhead(Source):
     def __call__(self, prompts: Sequence[Prompt], draw: Draw) -> Rollouts:
         size, flight = draw.sampling.group_size, self._flight
         flown = {id(prompt): index for index, prompt in enumerate(flight.prompts)} if flight else {}
-        stored = [
-            prompt for prompt in prompts if self._stored and len(self._stored.get(prompt.seed, (0, ()))[1]) >= size
-        ]
+        stored = [prompt for prompt in prompts if prompt.seed in self._stored] if self._stored else []
+        stored = [prompt for prompt in stored if len(self._stored[prompt.seed][1]) >= size]
         ready = flown.keys() | map(id, stored)
         parts = [draw.generate([Request(prompt, size) for prompt in prompts if id(prompt) not in ready])]
         if flight and (indices := [flown[id(prompt)] for prompt in prompts if id(prompt) in flown]):

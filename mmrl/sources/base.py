@@ -18,6 +18,7 @@ class Source(Part, ABC):
     """Makes the completions that a step learns from. Validation uses the sampler directly."""
 
     responses: Literal["required", "pair"] = "required"  # what a record must hold, if the source is recorded
+    _is_strategy = False  # so that it keeps its hooks within a user's source, which need not pass them on
 
     @property
     def recorded(self) -> bool:
@@ -38,7 +39,8 @@ class Source(Part, ABC):
 
     def _chain(self) -> list["Source"]:
         """The sources within this one, from the innermost, and then itself."""
-        return [self]
+        inner = [each for each in vars(self).values() if isinstance(each, Source) and each._is_strategy]
+        return [*(source for each in inner for source in each._chain()), self]
 
     def _needs_records(self) -> tuple[Callable[[Sample], object], str] | None:
         """What some training record must be like for it to act, and the error if none is."""

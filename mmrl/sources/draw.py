@@ -10,6 +10,7 @@ import torch
 from mmrl.policy.policy import Policy
 from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Rollouts, Sampling, concatenate
+from mmrl.rewards.scoring import RewardSet
 from mmrl.samplers import Sampler
 from mmrl.samplers.branches import Branch
 from mmrl.scaling.ranks import Ranks
@@ -41,6 +42,7 @@ class Host(Protocol):
 
     policy: Policy
     sampler: Sampler
+    rewards: RewardSet
     ranks: Ranks
     tally: Tally
     total_updates: float
@@ -95,12 +97,12 @@ class Draw:
         return self._fresh(self._host.sampler.branch(self._host.policy, branches, self.sampling))
 
     def reward(self, rollouts: Rollouts) -> Rollouts:
-        """The same completions, with their rewards. None is scored twice."""
+        """The same completions, with their rewards. Those that have them keep them, unless a reward reads a batch."""
         waiting = (~rollouts._rewarded).nonzero()[:, 0].tolist()
-        if len(waiting) == len(rollouts):
-            return self._score(rollouts)
-        if not waiting:
+        if len(rollouts) and not waiting:
             return rollouts
+        if len(waiting) == len(rollouts) or any(each._may_compare() for each in self._host.rewards.rewards.values()):
+            return self._score(rollouts)
         done = rollouts._rewarded.nonzero()[:, 0].tolist()
         parts = [rollouts.select(done), self._score(rollouts.select(waiting))]
         whole = concatenate(parts).select(torch.tensor([*done, *waiting]).argsort().tolist())

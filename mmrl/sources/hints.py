@@ -1,13 +1,14 @@
 """Completions that start with a part of the worked solution."""
 
 import re
+import warnings
 from collections.abc import Callable, Sequence
 
 import torch
 
 from mmrl.policy.adapters import Adapter
 from mmrl.policy.responses import response_ids
-from mmrl.records.part import Traits
+from mmrl.records.part import Run, Traits
 from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Rollouts
 from mmrl.records.sample import Sample
@@ -59,6 +60,10 @@ class SolutionHints(Wrapper):
         self.most = most
         self.noise = noise
         self.column = column
+        self._warned: set[str] = set()
+
+    def check(self, module: Run) -> None:
+        self._check_share(self.share, module)
 
     def _needs_records(self) -> tuple[Callable[[Sample], object], str]:
         return self._working, (
@@ -68,16 +73,16 @@ class SolutionHints(Wrapper):
 
     def __call__(self, prompts: Sequence[Prompt], draw: Draw) -> Rollouts:
         count = share_of_group(self.share, draw) if self.most else 0
-        hinted = [bool(count and self._working(prompt.sample)) for prompt in prompts]
-        if not any(hinted):
+        solutions = [self._ids(prompt, draw._host.policy.adapter) if count else [] for prompt in prompts]
+        if not any(solutions):
             return self.source(prompts, draw)
-        plain = draw.reward(self._inner(prompts, draw, [count * each for each in hinted]))
+        plain = draw.reward(self._inner(prompts, draw, [count * bool(ids) for ids in solutions]))
         accuracy = plain.accuracy.clamp(0, 1).masked_fill(~plain.counted, torch.nan).cpu()
         known = {id(plain.prompts[index]): accuracy[rows].nanmean() for index, rows in plain.groups().items()}
         branches = []
-        for prompt in (prompt for prompt, has in zip(prompts, hinted, strict=True) if has):
+        for prompt, ids in (each for each in zip(prompts, solutions, strict=True) if each[1]):
             difficulty = 1 - float(known[id(prompt)].nan_to_num(0))
-            branches.append(Branch(prompt, self._hint(prompt, difficulty, draw), count, seed=1))
+            branches.append(Branch(prompt, self._hint(prompt, ids, difficulty, draw), count, seed=1))
             plain.log("hint_tokens", len(branches[-1].start))
         return draw.join([plain, of_kind(draw.branch(branches), "hinted")], prompts)
 
@@ -85,9 +90,19 @@ class SolutionHints(Wrapper):
         hinted = rollouts.counted.new_tensor([kind == "hinted" for kind in rollouts.kinds])
         rollouts.loss_mask &= rollouts.sampled | ~(hinted & (rollouts.advantage < 0))[:, None]
 
-    def _hint(self, prompt: Prompt, difficulty: float, draw: Draw) -> list[int]:
-        adapter: Adapter = draw._host.policy.adapter
-        ids = response_ids(adapter, prompt, self._solution(prompt.sample)).tolist()
+    def _ids(self, prompt: Prompt, adapter: Adapter) -> list[int]:
+        """The solution's, or none if it gives no hint. The record is fit to train on all the same."""
+        try:
+            sample = prompt.sample
+            return response_ids(adapter, prompt, self._solution(sample)).tolist() if self._working(sample) else []
+        except RecordError as error:
+            if str(error) not in self._warned:
+                self._warned.add(str(error))
+                warnings.warn(f"No hints for {error}", stacklevel=1)
+            return []
+
+    def _hint(self, prompt: Prompt, ids: list[int], difficulty: float, draw: Draw) -> list[int]:
+        adapter = draw._host.policy.adapter
         text = adapter.tokenizer.decode(ids, skip_special_tokens=True)
         limit = _answer_starts(text, prompt.sample)
         before_answer = sum(end <= limit for end in token_ends(adapter.tokenizer, ids, text))

@@ -7,7 +7,7 @@ from functools import cache
 
 import torch
 
-from mmrl.records.part import Traits
+from mmrl.records.part import Run, Traits
 from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Rollouts
 from mmrl.samplers import NativeSampler
@@ -66,6 +66,9 @@ class LATR(Wrapper):
         self.max_gap = max_gap
         self.min_distance = min_distance
         self.max_tokens = max_tokens
+
+    def check(self, module: Run) -> None:
+        require(module.sampling.group_size > 1, "LATR's tree needs room for two branches. Raise --model.group_size.")
 
     def __call__(self, prompts: Sequence[Prompt], draw: Draw) -> Rollouts:
         count = share_of_group(self.shares[max(step for step in self.shares if step <= draw.step)], draw)

@@ -10,11 +10,12 @@ from mmrl.scaling.ranks import Ranks
 
 # A completion's ids, packed, and the version of the weights that sampled it.
 Stored = tuple[bytes, int]
+_AIDED = ("hinted", "guided")
 
 
 @dataclass
 class Past:
-    """Of one record: its latest right and wrong completions, and how many of all that were judged were right."""
+    """Of one record: its latest right and wrong completions, and how many of its unaided ones were right."""
 
     right: list[Stored] = field(default_factory=list)
     wrong: list[Stored] = field(default_factory=list)
@@ -45,22 +46,19 @@ class Memory:
         ids, seeds = own.completion_ids.tolist(), [prompt.seed for prompt in own.prompts]
         columns = (own.group, own.lengths, own.version, own.correct, own.truncated)
         group, length, version, right, truncated = (each.tolist() for each in columns)
-        seen = [
-            (
-                seeds[group[row]],
-                right[row],
-                truncated[row],
-                (array("i", ids[row][: length[row]]).tobytes(), version[row]),
-            )
-            for row in rows
-        ]
-        for seed, is_right, is_cut, stored in (each for part in ranks.gather(seen) for each in part):
+        seen = []
+        for row in rows:
+            stored = array("i", ids[row][: length[row]]).tobytes(), version[row]
+            seen.append((seeds[group[row]], right[row], truncated[row], own.kinds[row] in _AIDED, stored))
+        for seed, is_right, is_cut, is_aided, stored in (each for part in ranks.gather(seen) for each in part):
             if seed not in self.records and len(self.records) >= self.capacity:
                 self._warn_of_full()
                 continue
             past = self.records.setdefault(seed, Past())
-            past.passed, past.judged = past.passed + is_right, past.judged + 1
-            if is_right or not is_cut:  # one that ran out of room shows no mistake
+            if not is_aided:
+                past.passed, past.judged = past.passed + is_right, past.judged + 1
+            # One that ran out of room shows no mistake, and a hint must never be trained down.
+            if is_right or not (is_cut or is_aided):
                 own_kind = past.right if is_right else past.wrong
                 own_kind[:] = [*(each for each in own_kind if each[0] != stored[0]), stored][-self.kept :]
 

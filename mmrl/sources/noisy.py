@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from mmrl.records.part import Run
 from mmrl.records.prompt import Medium, Prompt
 from mmrl.records.rollouts import Rollouts
-from mmrl.signals import View
+from mmrl.signals import ShuffledFrames, View
 from mmrl.sources.base import Draw, Request, Source
 from mmrl.sources.wrapper import Wrapper, share_of_group
 from mmrl.utils.errors import not_negative, require
@@ -55,7 +56,6 @@ class NoisyRollout(Wrapper):
     """
 
     needs_progress = True
-    needs_media = "any"
 
     def __init__(
         self,
@@ -79,6 +79,10 @@ class NoisyRollout(Wrapper):
         self.midpoint = midpoint
         self.steepness = steepness
         self.view = view
+        self.needs_media = "video" if isinstance(view, ShuffledFrames) else "any"
+
+    def check(self, module: Run) -> None:
+        self._check_share(self.share, module)
 
     def level_at(self, step: int, total: float) -> int:
         """The noise of one step."""

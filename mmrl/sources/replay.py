@@ -1,5 +1,6 @@
 """R³'s replay and reflection."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -68,9 +69,10 @@ class Replay(Wrapper):
 
     def __call__(self, prompts: Sequence[Prompt], draw: Draw) -> Rollouts:
         found = draw.reward(self.source(prompts, draw))
-        reflections = [each for prompt in prompts if (each := self._reflection(prompt, draw))]
-        reflected = draw.generate([Request(each, draw.sampling.group_size) for each in reflections])
-        return draw.join([found, self._replayed(found, draw), of_kind(reflected, "reflection")], prompts)
+        pairs = [(prompt, self._reflection(prompt, draw)) for prompt in prompts]
+        reflected = draw.generate([Request(longer, draw.sampling.group_size) for _, longer in pairs if longer])
+        order = [each for pair in pairs for each in pair if each]  # which is then the same on any number of ranks
+        return draw.join([found, self._replayed(found, draw), of_kind(reflected, "reflection")], order)
 
     def _replayed(self, found: Rollouts, draw: Draw) -> Rollouts:
         judged, right = (found.counted & found.trained & ~found.accuracy.isnan()).tolist(), found.correct.tolist()
@@ -99,10 +101,14 @@ class Replay(Wrapper):
         if not (past and past.wrong and past.passed < self.reflect_below * past.judged):
             return None
         attempt = adapter.tokenizer.decode(ids_of(past.wrong[-1]), skip_special_tokens=True)
-        longer = with_hint(prompt, self.reflection.replace(_ATTEMPT, attempt.strip()), adapter)
-        too_long = len(longer) > (self._longest_prompt or len(longer))
-        draw._host.tally.total("train/reflection_too_long", too_long)
-        return None if too_long else longer
+        text, host = self.reflection.replace(_ATTEMPT, attempt.strip()), draw._host
+        longer, limit = with_hint(prompt, text, adapter), self._longest_prompt or math.inf
+        if engine := getattr(host.sampler, "_engine", None):
+            limit = min(limit, engine["max_model_len"] - draw.sampling.max_new_tokens)
+        host.tally.total("train/reflection_too_long", len(longer) > limit)
+        views = prompt.for_teachers.items()
+        longer.for_teachers = {view: with_hint(own, text, host.teachers.adapters[view]) for view, own in views}
+        return longer if len(longer) <= limit else None
 
     def after_advantages(self, rollouts: Rollouts, draw: Draw) -> None:
         # Here and not in ``observe``, which does not see the groups that dynamic sampling drops.

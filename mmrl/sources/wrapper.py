@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from mmrl.records.part import Traits
+from mmrl.records.part import Run, Traits
 from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Rollouts
 from mmrl.sources.base import Draw, Request, Source
@@ -15,6 +15,7 @@ class Wrapper(Source):
     """Has another source make a part of each group, and adds completions of its own kind."""
 
     traits: Traits = ("single_turn",)
+    _is_strategy = True
 
     def __init__(self, source: Source | None) -> None:
         self.source = source or Sampled()
@@ -25,6 +26,13 @@ class Wrapper(Source):
 
     def _chain(self) -> list[Source]:
         return [*self.source._chain(), self]
+
+    def _check_share(self, share: float, module: Run) -> None:
+        require(
+            module.sampling.group_size > 1 or share in (0, 1),
+            f"{type(self).__name__} takes a share of each group, and a group has one completion. "
+            "Raise --model.group_size.",
+        )
 
     def _inner(
         self, prompts: Sequence[Prompt], draw: Draw, taken: Sequence[int], beside: Sequence[Request] = ()
@@ -43,7 +51,7 @@ class Wrapper(Source):
 def share_of_group(share: float, draw: Draw) -> int:
     """A number of completions. Any share above 0 has one, and any below 1 leaves one."""
     size = draw.sampling.group_size
-    return min(max(round(share * size), share > 0), size - (share < 1))
+    return min(max(round(share * size), int(share > 0)), size - (share < 1))
 
 
 def of_kind(rollouts: Rollouts, kind: str) -> Rollouts:

@@ -25,15 +25,15 @@ class Ahead:
     def wait(self) -> None:
         self.loop.tally.total("time/wait", self.source._wait())
 
-    def start(self, batch: object) -> None:
-        """Call it while the sampler is serving."""
+    def start(self, batch: object, last: bool) -> None:
+        """Call it while the sampler is serving. Nothing follows the last batch that an epoch trains on."""
         loop, sampler = self.loop, self.loop.sampler
         require(
             isinstance(batch, PromptBatch) and batch.following is not None,
             "SampleAhead must see the next batch early. Use ImageDataModule or VideoDataModule.",
         )
         assert isinstance(batch, PromptBatch)
-        prompts: list[Prompt] = batch.following or []
+        prompts: list[Prompt] = [] if last else batch.following or []
         # That of the next step, so that with the same weights it gets the completions that it would have sampled.
         seed = derive_seed(loop.seed, loop.global_step + loop.minibatches * loop.passes, 0)
         sampling = replace(loop.sampling, seed=seed)

@@ -76,8 +76,8 @@ class Collector:
         self._empty_batches = 0
         self._watch = RewardWatch(loop)
         self._sources = loop.source._chain()
-        first = self._sources[0]
-        self._ahead = Ahead(loop, first) if isinstance(first, SampleAhead) and first.staleness else None
+        ahead = [each for each in self._sources if isinstance(each, SampleAhead) and each.staleness]
+        self._ahead = Ahead(loop, ahead[0]) if ahead else None
 
     def count(self, prompts: Sequence[Prompt]) -> int:
         """The prompts of all ranks."""
@@ -92,7 +92,7 @@ class Collector:
         """Within this the sampler has the policy's weights. Dynamic sampling makes several attempts in a step."""
         loop = self.loop
         sampling = replace(loop.sampling, seed=derive_seed(loop.seed, loop.global_step, attempt))
-        draw = Draw(sampling, lambda *asked: draw._fresh(loop.generate(*asked, self.signals)), loop.policy)
+        draw: Draw = Draw(sampling, lambda own, how: draw._fresh(loop.generate(own, how, self.signals)), loop.policy)
         draw._host, draw._score = loop, partial(score, loop)
         if loop.environments:
             loop.environments.recycle()
@@ -146,10 +146,10 @@ class Collector:
                     own.signals[name] = signal.from_branches(own, lambda branches: draw.reward(draw.branch(branches)))
         return own
 
-    def start_next(self, batch: Batch) -> None:
+    def start_next(self, batch: Batch, index: int) -> None:
         """If the source samples ahead, set the server to work on the batch after this one."""
         if self._ahead:
-            self._ahead.start(batch)
+            self._ahead.start(batch, last=index + 1 >= self.loop.trainer.num_training_batches)
 
     def compare(self, own: Rollouts, draw: Draw) -> Rollouts:
         """Once the sampler has stopped: the completions that are to be trained, with their advantages."""

@@ -130,6 +130,11 @@ def _of_sources(loop: TrainingLoop, packed: bool) -> list[tuple[Trait, bool, str
         ("continues_completions", not loop.environments, one_turn),
         ("single_turn", not routed, unrouted),
         ("samples_ahead", not routed, unrouted),
+        (
+            "sets_advantage",
+            not any("assumes_z_score" in traits_of(rule) for rule in loop.credit),
+            "sets advantages, and a rule in --model.credit compares the rewards in its own way. Remove one.",
+        ),
         ("sets_advantage", loop.uses_rewards, f"sets advantages from the rewards, and {_name(loop)} uses none."),
         (
             "decodes_natively",

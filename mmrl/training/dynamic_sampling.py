@@ -36,4 +36,5 @@ class GroupPool:
 def _untied(rollouts: Rollouts) -> Rollouts:
     if not len(rollouts):
         return rollouts
-    return rollouts.select((~tied(rollouts.accuracy, rollouts.group)).nonzero()[:, 0].tolist())
+    accuracy = rollouts.accuracy.where(rollouts.counted | (rollouts.advantage != 0), torch.nan)
+    return rollouts.select((~tied(accuracy, rollouts.group)).nonzero()[:, 0].tolist())

@@ -16,6 +16,7 @@ from mmrl.policy.policy import Policy
 from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Rollouts, Sampling
 from mmrl.samplers.base import SamplerRun
+from mmrl.samplers.branches import Branch
 from mmrl.samplers.native import NativeSampler
 from mmrl.samplers.turns import Turns
 from mmrl.samplers.vllm.base import INSTALL, Engine, Reply, Request, VLLMBase, check_loaded, is_installed, sending
@@ -295,6 +296,9 @@ class VLLMSampler(VLLMBase):
 
     def turns(self, policy: Policy, prompts: Sequence[Prompt], sampling: Sampling) -> Iterator[tuple[int, Turns]]:
         return (self._native.turns if self._native else super().turns)(policy, prompts, sampling)
+
+    def branch(self, policy: Policy, branches: Sequence[Branch], sampling: Sampling) -> Rollouts:
+        return (self._native.branch if self._native else super().branch)(policy, branches, sampling)
 
     @contextmanager
     def _queue(self) -> Iterator[Engine]:

@@ -46,12 +46,13 @@ from mmrl.records.sample import Response
 from mmrl.samplers import NativeSampler
 from mmrl.scaling.sharding import local
 from mmrl.signals import Signal
-from mmrl.sources import LATR, MENTOR, NoisyRollout, Replay, SolutionHints
+from mmrl.sources import LATR, MENTOR, NoisyRollout, Replay, SampleAhead, SolutionHints
 from mmrl.teachers import RoutedTeacher
 from mmrl.utils.errors import brief
 from tests.helpers import Checksum, Recorder, clip, make_module, make_trainer, picture, sample
 from tests.mmrl.environments.players import Slides
 from tests.mmrl.samplers.vllm.stand_in import on_a_shared_engine
+from tests.mmrl.samplers.vllm.stand_in_server import Served
 
 GLOBAL_BATCH = 4
 TIMEOUT_MINUTES = 17
@@ -180,6 +181,8 @@ def rising_stare():
 AVERAGED = {"cls": Distill, "teacher": lambda _: Teacher(ema_decay=0.5, hint="Go.")}
 EPISODES = {"environment_factory": Slides(clips=True), "max_turns": 3, "max_new_tokens": 10, "group_size": 2}
 CRITIC = {"critic_warmup_steps": 1, "critic_learning_rate": 1e-4, "micro_batch_tokens": 150}
+# On text alone, which the first rank lacks in the second batch.
+AHEAD = {"served": True, "broken": (4, 5), "data": {"on_bad_record": "skip"}, "source": lambda _: SampleAhead()}
 METHODS = {cls.__name__: {"cls": cls} for cls in (GRPO, PEPO, VideoKTR, VPPO, PGPO)}
 VARIANTS = {
     # All of the first rank's groups tie, so it needs another's pixels: for the old policy and the encoder.
@@ -297,8 +300,10 @@ VARIANTS = {
         "records": 4,
         "data": {"on_bad_record": "skip"},
         "source": lambda model_of: Replay(MENTOR(model_of("teacher"), hinted_trees(), count=1), reflect_below=1),
-        "options": {"group_size": 4, "max_new_tokens": 4, "sampler": NativeSampler(gather_weights=False)},
+        "steps_in_all": 4,
+        "options": {"group_size": 4, "minibatches": 2, "sampler": NativeSampler(gather_weights=False)},
     },
+    "ahead": AHEAD,
     "stare": {"cls": VideoKTR, "callbacks": rising_stare},
     "combined": {
         "cls": PEPO,
@@ -324,6 +329,8 @@ OTHERS = {
     "saves critic": {**VARIANTS["critic"], "steps": 2, "save": True},
     "resumes critic": {**VARIANTS["critic"], "resume": "saves critic.ckpt"},
     "unbroken": {"cls": PEPO, "kind": "qwen3_vl"},
+    "saves ahead": {**AHEAD, "steps": 2, "save": True},
+    "resumes ahead": {**AHEAD, "resume": "saves ahead.ckpt"},
     "resumes": {"cls": PEPO, "kind": "qwen3_vl", "resume": "given.ckpt"},
 }
 if not hasattr(FSDPModule, "set_reduce_scatter_unused_params"):  # older torch
@@ -371,7 +378,12 @@ def run(name, model_of, folder, accelerator="cpu"):
     module.configure_model = load_with_many_eos_tokens
     sizes = {"batch_size": GLOBAL_BATCH // count, "val_batch_size": 2, "shuffle": False, "num_workers": 0}
     train = records(scenario.get("broken", ()))[: scenario.get("records")]
-    data = VideoDataModule(train, records()[:5], **sizes, **scenario.get("data", {}))
+    val = records()[:5]
+    if scenario.get("served"):
+        train, val = (
+            [each if each.id.startswith("Broken") else sample(each.id) for each in own] for own in (train, val)
+        )
+    data = VideoDataModule(train, val, **sizes, **scenario.get("data", {}))
     recorder = Metrics()
     recorder.stop_at = scenario.get("steps")
     fsdp = FSDP(timeout_minutes=TIMEOUT_MINUTES, **scenario.get("fsdp", {}))
@@ -380,9 +392,9 @@ def run(name, model_of, folder, accelerator="cpu"):
         accelerator=accelerator,
         devices=devices,
         num_nodes=count // devices,
-        max_steps=3,
+        max_steps=scenario.get("steps_in_all", 3),
         num_sanity_val_steps=0,
-        callbacks=[recorder, *scenario.get("callbacks", list)()],
+        callbacks=[recorder, *scenario.get("callbacks", list)(), *[Served()] * scenario.get("served", 0)],
         **scenario.get("trainer", {}),
     )
     try:

@@ -189,6 +189,11 @@ def test_a_controller_resumes_with_its_state_under_fsdp(one, two):
     assert_same_run(two["resumes stare"], one("stare"), slice(2, None))
 
 
+def test_each_ranks_batch_in_flight_is_resumed(one, two):
+    assert [row["train/staleness"] for row in one("ahead")["metrics"][:3]] == [0, 1, 1]
+    assert_same_run(two["resumes ahead"], one("ahead"), slice(2, None))
+
+
 @pytest.mark.parametrize("name", ["saves", "saves lora"])
 def test_a_sharded_checkpoint_exports(name, two, folders, mmrl, tmp_path):
     assert (folders[2] / f"{name}.ckpt").is_dir()

@@ -16,7 +16,7 @@ from mmrl.objectives import WAPO, ClippedObjective, TruncatedCorrection
 from mmrl.samplers import VLLMServerSampler
 from mmrl.sources import Replay, SampleAhead
 from mmrl.utils.errors import ConfigError
-from tests.helpers import bare_rollouts, fit, make_module, sample
+from tests.helpers import bare_rollouts, fit, flat, make_module, sample
 from tests.mmrl.samplers.vllm.stand_in_server import as_if_installed, at_random, serve
 
 pytestmark = pytest.mark.usefixtures("loaded_once")
@@ -71,18 +71,30 @@ def test_the_server_samples_while_the_trainer_learns_and_validation_waits_for_it
     assert asked[1:] == [*[(0, 1)] * 4, (1, 0), *[(1, 1)] * 2, (2, 0)]
 
 
-def test_a_run_resumes_exactly_with_a_batch_in_flight_and_a_memory_around_it(train, tmp_path):
-    def generate(ids, settings, version):  # a resumed policy counts its versions from 0
-        return at_random(ids, settings, 0)
+@pytest.mark.parametrize(("step", "limit", "lag"), [(5, 4, 1), (3, 3, 0)])
+def test_a_run_resumes_exactly_with_a_batch_in_flight_and_a_memory_around_it(train, tmp_path, step, limit, lag):
+    def run(done, **fitting):
+        def generate(ids, settings, version):  # a resumed policy counts its versions from 1
+            return at_random([*ids, done + version], settings, done + version)
 
-    saving = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=5, save_top_k=-1)
-    whole = train(Replay(SampleAhead()), 7, generate, fitting={"callbacks": [saving], "enable_checkpointing": True})
-    resumed = train(Replay(SampleAhead()), 7, generate, fitting={"ckpt_path": tmp_path / "step=5.ckpt"})
-    assert 4 in resumed.rollouts[0].version
+        data = ImageDataModule(RECORDS, batch_size=2, num_workers=0)
+        return train(Replay(SampleAhead()), 7, generate, data=data, fitting={"limit_train_batches": limit, **fitting})
+
+    saving = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=step, save_top_k=-1)
+    whole, resumed = (
+        run(0, callbacks=[saving], enable_checkpointing=True),
+        run(step - 1, ckpt_path=tmp_path / f"{step=}.ckpt"),
+    )
+    assert resumed.metrics[0]["train/staleness"] == whole.metrics[step]["train/staleness"] <= lag
+    assert step - lag in resumed.rollouts[0].version
     assert any(any(each.kinds) for each in resumed.rollouts)
-    for step in (0, 1):
-        assert torch.equal(resumed.rollouts[step].version, whole.rollouts[5 + step].version)
-        assert torch.equal(resumed.gradients[step], whole.gradients[5 + step])
+    assert torch.equal(flat(resumed.gradients), flat(whole.gradients[step:]))
+
+
+def test_a_reflection_that_the_server_has_no_room_for_is_left_out(train):
+    source = Replay(SampleAhead(), reflect_below=1, reflection="{attempt}" + "x" * 500)
+    data = ImageDataModule(RECORDS[:2], batch_size=2, num_workers=0)
+    assert train(source, 2, data=data, max_prompt_tokens=999).metrics[1]["train/reflection_too_long"] == 2
 
 
 class Counter:

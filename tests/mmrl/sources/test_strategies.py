@@ -6,9 +6,11 @@ from dataclasses import replace
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from mmrl.callbacks import CompletionsLog
 
-from mmrl import GRPO, PEPO, Distill, Teacher
-from mmrl.credit import GTPOCredit
+from mmrl import GRPO, PEPO, PPO, Distill, Teacher
+from mmrl.credit import GTPOCredit, TEMPOCredit
+from mmrl.distillation import OPDCredit
 from mmrl.objectives import TruncatedCorrection
 from mmrl.policy.policy import SIMILARITY
 from mmrl.records.prompt import Medium
@@ -17,9 +19,12 @@ from mmrl.rewards import Reward
 from mmrl.samplers import NativeSampler
 from mmrl.samplers.lookahead import Forking, Tree, grow_trees
 from mmrl.samplers.mixture import Guide, MixedBatch, mixed
+from mmrl.samplers.vllm.base import is_installed
 from mmrl.signals import ShuffledFrames
 from mmrl.sources import LATR, MENTOR, NoisyRollout, Replay, ReSum, SampleAhead, SolutionHints, Source
+from mmrl.sources.memory import ids_of
 from mmrl.sources.noisy import DiffusionNoise
+from mmrl.training.dynamic_sampling import GroupPool
 from mmrl.utils.errors import ConfigError
 from tests.helpers import (
     Checksum,
@@ -33,6 +38,7 @@ from tests.helpers import (
     make_policy,
     prepare,
     random_answers,
+    read_jsonl,
     relative_error,
 )
 from tests.mmrl.teachers.models import data, records, rows_of, save_teacher
@@ -143,6 +149,9 @@ def test_a_resumed_run_has_the_memory_and_the_threshold_of_an_unbroken_one(tiny,
         (GRPO, SolutionHints(column="steps"), {}, "worked solution, and the training records have none"),
         (GRPO, ReSum(), {"dynamic_sampling": True}, "ReSum learns from groups whose accuracies tie"),
         (GRPO, ReSum(), {"credit": GTPOCredit()}, "would discard the advantages that ReSum sets"),
+        (GRPO, ReSum(), {"credit": TEMPOCredit()}, "compares the rewards in its own way"),
+        (GRPO, NoisyRollout(view=ShuffledFrames()), {}, "NoisyRollout acts on videos alone"),
+        (PPO, NoisyRollout(), {"group_size": 1}, "a group has one completion"),
         (Distill, Replay(), {"teacher": Teacher(), "rewards": None}, "must know which completions are correct"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -150,6 +159,34 @@ def test_a_resumed_run_has_the_memory_and_the_threshold_of_an_unbroken_one(tiny,
 def test_what_cannot_work_is_rejected(tiny, method, source, options, message):
     with pytest.raises(ConfigError, match=message):
         train(tiny(), source, method=method, **options)
+
+
+def test_without_vllm_its_sampler_branches_natively(tiny):
+    if is_installed():
+        pytest.skip("vLLM is installed")
+    assert "hinted" in train(tiny(), SolutionHints(), sampler="vllm").rollouts[0].kinds
+
+
+def test_a_strategy_keeps_its_hooks_within_a_users_source(tiny, tmp_path):
+    class Own(Source):
+        def __init__(self):
+            self.inner = Replay(NoisyRollout(share=0.01))
+
+        def __call__(self, prompts, draw):
+            return self.inner(prompts, draw)
+
+    fitting = {"callbacks": [CompletionsLog()], "default_root_dir": tmp_path}
+    train(tiny(), source := Own(), fitting=fitting)
+    assert len(source.inner.state_dict()["records"]) == 4
+    assert [line.get("kind") for line in read_jsonl(tmp_path / "completions.jsonl")][:4] == [None] * 3 + ["noisy"]
+
+
+def test_a_reward_that_reads_its_batch_ends_with_the_whole_rollout(tiny):
+    class Count(Reward):
+        def __call__(self, completions):
+            return [len(completions)] * len(completions)
+
+    assert train(tiny(), SolutionHints(), rewards=[Count()]).rollouts[0].reward.tolist() == [16] * 16
 
 
 def test_the_commands_and_the_config_of_the_docs(project, mmrl, tiny):
@@ -229,7 +266,21 @@ def test_a_hint_is_not_trained_in_a_row_with_a_negative_advantage(tiny):
         assert torch.equal(rollouts.loss_mask[row], (rollouts.sampled if sign < 0 else rollouts.completion_mask)[row])
 
 
+def test_a_solution_that_cannot_be_a_reply_is_named_and_gives_no_hint(tiny):
+    with pytest.warns(UserWarning, match=r"No hints for record 'What is this\?': its response holds"):
+        seen = train(tiny(), SolutionHints(), samples=records(solution=["See <|image_pad|>. So 1", SOLUTION, 1, 1]))
+    assert seen.rollouts[0].kinds[:8] == [""] * 6 + ["hinted"] * 2
+
+
 # Replay
+
+
+def test_a_failure_that_had_a_hint_is_neither_replayed_nor_counted(terse):
+    source = Replay(SolutionHints(least=0.05, most=0.05), count=9)
+    first = train(terse, source, rewards=[Scripted(0)], max_new_tokens=20).rollouts[0]
+    assert not first.truncated[rows(first, "hinted")].all()
+    _, _, wrong, _, judged = source.state_dict()["records"][0]
+    assert ([ids_of(each) for each in wrong], judged) == ([ids.tolist() for _, _, ids in rows_of(first)][:2], 2)
 
 
 @pytest.mark.parametrize("later", [0, 1])
@@ -250,12 +301,14 @@ def test_a_tied_group_gains_completions_of_the_other_kind(tiny, plain, later):
 
 
 def test_a_record_that_is_seldom_solved_gets_a_second_prompt_with_a_failure(terse):
-    first, second = train(terse, Replay(reflection="Fix: {attempt}"), 2, rewards=[Scripted(0)]).rollouts
-    assert (len(first.prompts), second.kinds) == (4, [""] * 16 + ["reflection"] * 16)
-    for index, (own, longer) in enumerate(zip(second.prompts[:4], second.prompts[4:], strict=True)):
+    options = {"rewards": [Scripted(0)], "credit": OPDCredit(), "teacher": terse}
+    first, second = train(terse, Replay(reflection="Fix: {attempt}"), 2, **options).rollouts
+    assert (len(first.prompts), second.kinds) == (4, ([""] * 4 + ["reflection"] * 4) * 4)
+    for index, (own, longer) in enumerate(zip(second.prompts[::2], second.prompts[1::2], strict=True)):
         attempts = {first.texts[row].strip() for row in first.groups()[index]}
         assert longer.sample.question.partition("\n\nFix:")[2].strip() in attempts
         assert longer.media == own.media
+        assert [each.text for each in longer.for_teachers.values()] == [longer.text]
     assert not second.rescored.any()
 
 
@@ -405,3 +458,10 @@ def test_guided_rows_move_no_plain_advantage_and_have_none_below_0(tiny, teacher
     entropies = last.signals["entropy"][last.completion_mask]
     assert (entropies <= source.state_dict()["full_at"]).float().mean() == pytest.approx(0.95, abs=0.02)
     assert not any(name.startswith("mentor") for name in first.signals)  # the teacher scored nothing
+
+
+def test_dynamic_sampling_drops_a_group_in_which_only_guided_failures_differ():
+    roles = {"counted": torch.tensor([True, True, False] * 2), "advantage": torch.tensor([0, 0, 0, 0, 0, 1.0])}
+    accuracy, group = torch.tensor([1.0, 1, 0, 0, 0, 1]), torch.tensor([0, 0, 0, 1, 1, 1])
+    rollouts = bare_rollouts(torch.ones(6, 1), accuracy=accuracy, group=group, **roles)
+    assert GroupPool(2).candidates(rollouts).group.tolist() == [1] * 3

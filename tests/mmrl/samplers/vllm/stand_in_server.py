@@ -3,15 +3,17 @@
 import json
 import random
 import sys
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib.machinery import ModuleSpec
 from threading import Thread
 from types import SimpleNamespace
 
 import pytest
+from lightning.pytorch import Callback
 from transformers import AutoConfig
 
+from mmrl.samplers import VLLMServerSampler
 from mmrl.samplers.vllm.worker import model_kind
 
 
@@ -34,7 +36,7 @@ def as_if_installed():
 def serve(model, generate=at_random):
     """Gives its address. ``generate`` gives each completion's ids, and one log-prob for all of them."""
     engine = {"kind": model_kind(AutoConfig.from_pretrained(model)), "model": "", "version": "0.35"}
-    engine |= {"logprobs_mode": "processed_logprobs", "normalises": False, "max_model_len": 4096, "dtype": "float32"}
+    engine |= {"logprobs_mode": "processed_logprobs", "normalises": False, "max_model_len": 512, "dtype": "float32"}
     engine |= {"stamp": "none 0", "fault": None, "quantization": None, "logp_before_truncation": True}
 
     def generated(ids, settings):
@@ -67,3 +69,24 @@ def serve(model, generate=at_random):
             yield f"http://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
+
+
+class Served(Callback):
+    """Rank 0 serves for all the ranks of a run. The completions depend on the updates that the weights have had."""
+
+    def setup(self, trainer, module, stage):
+        def generate(ids, settings, version):
+            return at_random([*ids, self.done + version], settings, 0)
+
+        self.done, self.running = 0, ExitStack()
+        self.running.enter_context(as_if_installed())
+        url = self.running.enter_context(serve(module.origin.name, generate)) if trainer.is_global_zero else None
+        module.sampler = VLLMServerSampler(trainer.strategy.broadcast(url))
+
+    def on_train_start(self, trainer, module):
+        self.done = trainer.global_step - module.policy.version
+
+    def teardown(self, trainer, module, stage):
+        module.sampler.close()
+        trainer.strategy.barrier()
+        self.running.close()
