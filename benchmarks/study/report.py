@@ -1,0 +1,144 @@
+"""The study's tables. ``mmrl compare`` gives the accuracies and their intervals."""
+
+import csv
+import io
+import json
+from contextlib import redirect_stdout
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+from scipy.stats import t
+from tabulate import tabulate
+
+from mmrl.cli import main
+
+from . import protocol, stages
+from .figure import draw
+from .tasks import COUNT, TASKS, key_tokens
+
+
+def whole_seeds(names: list[str]) -> int:
+    count = 0
+    while all(Path("study", name, str(count)).exists() for name in names):
+        count += 1
+    return count
+
+
+def _lines(path: Path) -> list[dict]:
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def _read(text: str) -> list[str]:
+    return [text.split()[place] for place in key_tokens(text.split())]
+
+
+def details(folder: Path) -> list[float]:
+    """A run's test accuracy on each task, and the share of digits that it read right."""
+    shown = {each["id"]: _read(each["response"]) for each in _lines(Path(protocol.records("study-val")))}
+    lines = [each for each in _lines(folder / "completions.jsonl") if each["split"] == "val"]
+    right = sum(sum(map(str.__eq__, _read(each["completion"]), shown[each["id"]])) for each in lines)
+    by_task = [fmean(each["correct"] for each in lines if each["id"].startswith(task)) for task in TASKS]
+    return [*by_task, right / (COUNT * len(lines))]
+
+
+def _logged(folder: Path) -> dict[str, list[float]]:
+    rows = list(csv.DictReader((folder / "metrics.csv").read_text().splitlines()))
+    curves = {name: [float(row[name]) for row in rows if row[name]] for name in ("train/reward", "train/entropy")}
+    return curves | {"seconds": json.loads((folder / "seconds.json").read_text()), "details": details(folder)}
+
+
+def compared(names: list[str], seeds: int) -> dict[str, dict]:
+    """Each method's score, with the means over its seeds of what its runs logged."""
+    folders = {name: [Path("study", name, str(seed)) for seed in range(seeds)] for name in names}
+    every = [str(folder) for own in folders.values() for folder in own]
+    with redirect_stdout(io.StringIO()) as printed:
+        main(["compare", *every, "--baseline", "GRPO", "--json", "--out", "comparison.html"])
+    found = json.loads(printed.getvalue())
+    print(*found["notes"], sep="\n")
+    results = {group["name"]: group["scores"]["val"] for group in found["groups"]}
+    for name, own in folders.items():
+        logs = list(map(_logged, own))
+        results[name] |= {key: np.mean([each[key] for each in logs], axis=0) for key in logs[0]}
+    return {name: results[name] for name in names}
+
+
+def share_on_key_tokens(audit: dict, rule: str | None) -> float:
+    """Of the size of a rule's credit. With no rule, of true credit toward each outcome, in which noise cancels."""
+    on_keys = whole = 0.0
+    for each in audit["completions"]:
+        credit = np.abs(each["claimed"][rule]) if rule else each["direction"] * np.array(each["true_credit"])
+        on_keys += credit[key_tokens([token.strip() for token in each["tokens"]])].sum()
+        whole += credit.sum()
+    return on_keys / whole if whole else np.nan
+
+
+def _show(title: str, head: list[str], rows: list[list[str]]) -> None:
+    print(f"\n{title}\n\n{tabulate(rows, head, 'github', disable_numparse=True)}")
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:.1f}"
+
+
+def _estimate(each: dict) -> str:
+    return f"{each['value']:.2f}" + ("" if each["low"] == each["high"] else f" ± {each['high'] - each['value']:.2f}")
+
+
+def show_audit(task: str) -> None:
+    audit = stages.audit_of(task)
+    keys = {rule: f"{share_on_key_tokens(audit, rule):.2f}" for rule in audit["scores"]}
+    found = sorted((audit["baselines"] | audit["scores"]).items(), key=lambda row: -row[1]["top_fifth_share"]["value"])
+    _show(
+        f"Audit of {task}: {len(audit['completions'])} completions, of {audit['records'] - audit['tied']} records that "
+        f"did not tie. The key tokens have {share_on_key_tokens(audit, None):.2f} of the true credit.",
+        ["Rule", "True credit in its top fifth", "Rank correlation", "Its credit on key tokens"],
+        [
+            [rule, _estimate(each["top_fifth_share"]), _estimate(each["rank_correlation"]), keys.get(rule, "")]
+            for rule, each in found
+        ],
+    )
+
+
+def show_methods(results: dict[str, dict], seeds: int) -> None:
+    # No share of an interval has fewer degrees of freedom than the seeds', so this errs wide.
+    wider = t.isf(0.025 / (len(results) - 1), seeds - 1) / t.isf(0.025, seeds - 1)
+    before = Path("before/study")
+    rows = [["Before RL", _percent(stages.accuracy(before)), "", "", *map(_percent, details(before))]]
+    for name, each in results.items():
+        gain = each.get("difference")
+        rows.append(
+            [
+                name,
+                f"{_percent(each['mean'])} ± {_percent(each['margin'])}",
+                f"{100 * gain['mean']:+.1f} ± {_percent(gain['margin'])}" if gain else "",
+                "yes" if gain and abs(gain["mean"]) > wider * gain["margin"] else "",
+                *map(_percent, each["details"]),
+                f"{each['train/entropy'][-1]:.3f}",
+                f"{each['seconds'].sum():.1f}",
+            ]
+        )
+    _show(
+        f"Test accuracy over {seeds} seeds. A difference counts if it is over {wider:.2f} times its margin.",
+        ["Method", "Accuracy", "From GRPO", "Counts", *TASKS, "Digits read", "Last entropy", "CPU seconds"],
+        rows,
+    )
+
+
+def report() -> None:
+    """Prints the tables, and writes study.png and comparison.html."""
+    if not Path("before/study").exists() or (seeds := whole_seeds(names := list(stages.methods()))) < 2:
+        raise SystemExit("Fewer than two seeds have finished.")
+    pilots = {"Before RL": Path("before/pilot")} | {
+        str(rate): Path("pilot", str(rate)) for rate in protocol.PILOT_RATES
+    }
+    _show(
+        "GRPO's pilot, by learning rate", list(pilots), [[_percent(stages.accuracy(each)) for each in pilots.values()]]
+    )
+    for task in TASKS:
+        show_audit(task)
+    rows = [[name, *map(_percent, stages.tuned(name).values())] for name in names]
+    _show("Tuning, by learning rate", ["Method", *map(str, protocol.RATES)], rows)
+    results = compared(names, seeds)
+    show_methods(results, seeds)
+    draw(results, Path("study.png"))
