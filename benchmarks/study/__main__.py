@@ -27,7 +27,7 @@ def parse() -> argparse.Namespace:
     add("--workers", type=int, default=1, help="processes of one thread, which share the device")
     add("--minutes", type=float, help="stop training after this long")
     add("--seeds", type=int, default=protocol.SEEDS)
-    add("--steps", type=int, default=protocol.STEPS, help="of each run")
+    add("--steps", type=int, default=protocol.STEPS, help="of each run after the pilot")
     add("--audit-records", type=int, default=protocol.AUDIT_RECORDS)
     options = parser.parse_args()
     sizes, stored = {"steps": options.steps, "audit_records": options.audit_records}, options.out / "sizes.json"
@@ -40,7 +40,7 @@ def parse() -> argparse.Namespace:
 
 def train(options: argparse.Namespace) -> None:
     jobs = {
-        "pilot": stages.pilot(options.steps),
+        "pilot": stages.pilot(),
         "audit": stages.audit(options.audit_records),
         "tuning": stages.tuning(options.steps),
         "study": stages.study(options.steps, options.seeds),

@@ -15,10 +15,10 @@ from statistics import fmean
 from . import tasks
 
 MODEL, DATA = Path("model"), Path("data")
-STEPS, PROMPTS, GROUP = 15, 16, 8
+STEPS, PROMPTS, GROUP = 12, 16, 8
 SEEDS, TUNING_SEED, PILOT_SEED = 10, 100, 200
-PILOT_RATES = (1e-4, 2e-4, 4e-4)
-RATES = (2e-4, 4e-4)
+PILOT_STEPS, PILOT_RATES = 15, (1e-4, 2e-4, 4e-4)
+RATES = (2.5e-4, 5e-4)  # in STEPS, these go as far as the pilot's two best
 SLIPS = 0.8
 AUDIT_RECORDS = 48
 AUDIT = ("--completions", "2", "--branches", "8", "--budget", "10000000")
@@ -95,6 +95,7 @@ def config(split: str, method: Method, rate: float, seed: int, steps: int) -> di
     kind, options, callbacks = method
     model = {"model_name": str(MODEL), "group_size": GROUP, "learning_rate": rate, "lr_decay": "linear"}
     data = {"train": records(split), "val": records(f"{split}-val"), "batch_size": PROMPTS}
+    model |= {"micro_batch_tokens": 2048}
     trainer = {"max_steps": steps, "enable_checkpointing": False, "callbacks": [*callbacks, own("CpuSeconds")]}
     return {
         "seed_everything": seed,

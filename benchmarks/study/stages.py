@@ -31,10 +31,11 @@ def _untrained(split: str) -> Job:
     return Job(Path("before", split), "validate", config(split, METHODS["GRPO"], 0, 0, 1))
 
 
-def pilot(steps: int) -> Iterator[Job]:
+def pilot() -> Iterator[Job]:
     yield _untrained("pilot")
     for rate in protocol.PILOT_RATES:
-        yield Job(Path("pilot", str(rate)), "fit", config("pilot", METHODS["GRPO"], rate, protocol.PILOT_SEED, steps))
+        own = config("pilot", METHODS["GRPO"], rate, protocol.PILOT_SEED, protocol.PILOT_STEPS)
+        yield Job(Path("pilot", str(rate)), "fit", own)
 
 
 def audit(records: int) -> Iterator[Job]:
