@@ -147,7 +147,8 @@ class Bench:
 
         def continued(branches: Sequence[Branch]) -> Rollouts:
             found = module.sampler.branch(policy, branches, self.sampling)
-            self.judge(found)
+            if len(found):
+                self.judge(found)
             return found
 
         models = Models(policy, module.ranks, module.teachers)

@@ -1,4 +1,4 @@
-"""An audit's folder, which keeps what was sampled. The rules' claims are cheap, and are made afresh each time."""
+"""An audit's folder, which keeps what was sampled. The rules make their claims afresh each time."""
 
 import json
 from dataclasses import asdict, dataclass, field

@@ -1,6 +1,7 @@
 """Which credit rules an audit scores, and what each claims of a group."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 import mmrl.credit
 from mmrl.credit import TokenCredit
+from mmrl.credit.gae import GAE
 from mmrl.modules import GRPO
 from mmrl.policy.adapters import FamilyAdapter
 from mmrl.policy.paths.choice import choose_path
@@ -41,7 +43,8 @@ def choose_rules(module: GRPO, given: Rules | None) -> tuple[dict[str, TokenCred
     left_out = {}
     for name, rule in rules.items():
         try:
-            _check(module, rule)
+            with warnings.catch_warnings(action="ignore" if given is None else None):  # of rules that nobody asked for
+                _check(module, rule)
         except ConfigError as error:
             if given is not None:
                 raise
@@ -69,7 +72,7 @@ def _check(module: GRPO, rule: TokenCredit) -> None:
     teachers = {each.teacher for each in signals if isinstance(each, TeacherLogp)}
     lacking = {
         "episodes, which an audit does not play": "reads_episodes" in traits,
-        "a critic, which an audit does not load": type(rule).__name__ == "GAE",
+        "a critic, which an audit does not load": isinstance(rule, GAE),
         "a teacher that the config lacks": teachers - {each.name for each in module.teachers.teachers},
         "a model on the packed path": "reads_attention" in traits
         and choose_path(adapter, module.policy_options.share_prefix)[0] != "packed",

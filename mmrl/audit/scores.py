@@ -86,8 +86,9 @@ def ceiling(completions: Sequence[Audited]) -> Agreement:
         return (2 * max(half, 0) / (1 + max(half, 0))) ** 0.5
 
     sums = _by_record(completions, both_ways)
-    halves = vars(_jackknife(sums, _correlation, -1, 1)).values()
-    correlation = Estimate(*(each if each is None else root_reliability(each) for each in halves))
+    halves = _jackknife(sums, _correlation, -1, 1)
+    low, high = (each if each is None else root_reliability(each) for each in (halves.low, halves.high))
+    correlation = Estimate(root_reliability(halves.value), low, high)
     return Agreement(correlation, _jackknife(sums, _share, -np.inf, np.inf))
 
 
@@ -104,6 +105,7 @@ def _correlation(sums: Sums) -> float:
 
 
 def _share(sums: Sums) -> float:
+    """If the branches found no change in value, no choice of tokens beats an even one."""
     return float(sums[3] / sums[4]) if sums[4] > 10**-_DIGITS else _TOP
 
 

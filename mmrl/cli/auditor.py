@@ -49,7 +49,7 @@ class AuditorCLI(TrainerCLI):
         return Path(self.config.trainer.default_root_dir or os.getcwd(), self.config.run_name or "", "audit")
 
     def audit(self, credit: list[str] | None, **options: Any) -> Report:
-        rules = credit and [_rule(each) for each in credit]
+        rules = [_rule(each) for each in credit] if credit else None
         seed = int(self.config.seed_everything)
         return audit(self.model, self.datamodule, rules, seed=seed, trainer=self.trainer, **options)
 

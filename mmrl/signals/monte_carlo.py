@@ -62,7 +62,7 @@ class ValueStep(Signal):
                     Branch(rollouts.prompts[index], ids[row][:cut], self.branches, number) for cut in cuts[1:-1]
                 ]
                 plans.append((row, cuts, reward[[other for other in rows if other != row]].mean()))
-        found = continued(branches) if branches else Rollouts.empty(rollouts.sampling, reward.device)
+        found = continued(branches)
         results = zip(found.completion_ids.tolist(), found.reward.tolist(), strict=True)
         steps = torch.zeros(rollouts.completion_mask.shape, dtype=torch.float32)
         for row, cuts, start in plans:

@@ -4,12 +4,14 @@ import warnings
 
 import pytest
 import torch
+from mmrl.datamodules import ImageDataModule
 
-from mmrl import Speedups
+from mmrl import GRPO, Speedups
+from mmrl.audit import audit
 from mmrl.records.rollouts import Sampling
 from mmrl.samplers import NativeSampler, Sampler
 from mmrl.samplers.branches import Branch
-from tests.helpers import make_policy, prepare, video_samples
+from tests.helpers import Checksum, make_policy, make_trainer, mixed_samples, prepare, video_samples
 from tests.mmrl.samplers.branching import many_branches, scoring_gap
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:The speed-up")]
@@ -59,3 +61,14 @@ def test_the_host_does_not_sync_for_each_token(small):
                 torch.cuda.set_sync_debug_mode("default")
         waits.append(sum("called a synchronizing" in str(each.message) for each in seen))
     assert 0 < waits[2] - waits[1] <= 2 * 64 // 16
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
+def test_an_audit_scores_every_rule(small, tmp_path, precision):
+    module = GRPO(small, rewards=[Checksum()], max_new_tokens=12, speedups=Speedups(compile=False))
+    trainer = make_trainer(accelerator="gpu", devices=1, precision=precision)
+    report = audit(module, ImageDataModule(mixed_samples()), completions=1, out=tmp_path, trainer=trainer)
+    assert module.policy.path.varlen
+    assert len(report.completions) == 4
+    assert {"PEPOCredit", "MonteCarloCredit"} <= set(report.scores)
+    assert (tmp_path / "audit.html").is_file()

@@ -48,13 +48,11 @@ def groups_of(rollouts: Rollouts, members: Mapping[int, Sequence[int]]) -> list[
 
 
 class Decoder(Protocol):
-    """Completions being generated, numbered ``prompt * group_size + completion``.
+    """Completions being generated, numbered ``prompt * group_size + completion``."""
 
-    Attributes:
-        logits: For the first token of each completion. The caller may overwrite them.
-    """
-
-    logits: Float[Tensor, "completion vocabulary"]
+    @property
+    def logits(self) -> Float[Tensor, "completion vocabulary"]:
+        """For the first token of each completion. The caller may overwrite them."""
 
     def keep(self, completions: Int[Tensor, "row"]) -> None:
         """Keep only these completions, given in order and on the CPU. At first each has a row."""
