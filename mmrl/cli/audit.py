@@ -4,12 +4,12 @@ import json
 import re
 import signal
 import sys
-from argparse import ArgumentError, ArgumentParser, Namespace, RawDescriptionHelpFormatter
+from argparse import ArgumentError, Namespace
 from contextlib import redirect_stdout
 from importlib import import_module
 from pathlib import Path
 
-from mmrl.cli.help import TOOLS, reject_unknown
+from mmrl.cli.help import parser_of, reject_unknown
 from mmrl.utils.errors import ConfigError, at_least_one, require, suggestion
 
 _EXAMPLES = """\
@@ -51,14 +51,7 @@ def run(words: list[str]) -> None:
 
 
 def _parse(words: list[str]) -> tuple[Namespace, list[str]]:
-    parser = ArgumentParser(
-        "mmrl audit",
-        usage="mmrl audit --config FILE_OR_RECIPE [options of fit] [options]",
-        description=TOOLS["audit"],
-        epilog=_EXAMPLES,
-        formatter_class=RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
+    parser = parser_of("audit", _EXAMPLES, "--config FILE_OR_RECIPE [options of fit] [options]")
     add = parser.add_argument
     add("--credit", nargs="+", action="extend", metavar="RULE", help="the rules to score (default: all that apply)")
     for name, (default, about) in _COUNTS.items():

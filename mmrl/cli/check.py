@@ -3,14 +3,14 @@
 import json
 import os
 import sys
-from argparse import ArgumentError, ArgumentParser, Namespace, RawDescriptionHelpFormatter
+from argparse import ArgumentError, Namespace
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
 from importlib import import_module
 from typing import Any, TextIO
 
-from mmrl.cli.help import TOOLS, reject_unknown
+from mmrl.cli.help import parser_of, reject_unknown
 from mmrl.utils.errors import ConfigError, MMRLError, require
 
 _EXAMPLES = """\
@@ -64,13 +64,7 @@ def run(words: list[str]) -> None:
 
 
 def _parse(words: list[str]) -> tuple[Namespace, list[str]]:
-    parser = ArgumentParser(
-        "mmrl check",
-        description=TOOLS["check"],
-        epilog=_EXAMPLES,
-        formatter_class=RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
+    parser = parser_of("check", _EXAMPLES)
     add = parser.add_argument
     add("file", nargs="?", metavar="FILE", help="a data file, a folder, a quoted glob, or name@split")
     add("--config", metavar="FILE_OR_RECIPE", help="check the data as this run would use them")

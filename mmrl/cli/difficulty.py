@@ -2,11 +2,10 @@
 
 import json
 import warnings
-from argparse import ArgumentParser, RawDescriptionHelpFormatter
 from statistics import fmean
 from typing import Any
 
-from mmrl.cli.help import TOOLS, reject_unknown
+from mmrl.cli.help import parser_of, reject_unknown
 from mmrl.cli.predictions import add_paths, open_run
 from mmrl.utils.errors import MMRLError, brief, require
 from mmrl.utils.files import atomic_write
@@ -21,13 +20,7 @@ example:
 
 def run(words: list[str]) -> None:
     """Parse the rest of the command line, and write the file."""
-    parser = ArgumentParser(
-        "mmrl difficulty",
-        description=TOOLS["difficulty"],
-        epilog=_EXAMPLE,
-        formatter_class=RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
+    parser = parser_of("difficulty", _EXAMPLE)
     add_paths(parser)
     args, unknown = parser.parse_known_args(words)
     reject_unknown("difficulty", unknown, (), "mmrl difficulty takes a run folder and a file, but also got {!r}.")

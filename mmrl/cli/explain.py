@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
+from argparse import Namespace
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from mmrl.cli.export import add_trust_option
-from mmrl.cli.help import TOOLS, reject_unknown
+from mmrl.cli.help import parser_of, reject_unknown
 from mmrl.records.sample import Sample
 from mmrl.utils.errors import ConfigError, MMRLError, at_least_one, brief, require
 
@@ -53,14 +53,8 @@ def run(words: list[str]) -> None:
 
 def _parse(words: list[str]) -> Namespace:
     """Raises every error that needs no heavy import."""
-    parser = ArgumentParser(
-        "mmrl explain",
-        usage="mmrl explain --model NAME_OR_DIR (--image FILE | --video FILE) --prompt TEXT --out FILE [options]",
-        description=TOOLS["explain"],
-        epilog=_EXAMPLES,
-        formatter_class=RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
+    usage = "--model NAME_OR_DIR (--image FILE | --video FILE) --prompt TEXT --out FILE [options]"
+    parser = parser_of("explain", _EXAMPLES, usage)
     add = parser.add_argument
     add("--model", metavar="NAME_OR_DIR", help="a Hugging Face Hub id, a model's folder, a PEFT folder or a checkpoint")
     add("--image", metavar="FILE", action="append", default=[], help="an image; repeat it for several")

@@ -1,5 +1,6 @@
 """Help that prints at once, because it imports neither torch nor Lightning."""
 
+from argparse import ArgumentParser, RawDescriptionHelpFormatter
 from collections.abc import Iterable
 from importlib.metadata import version
 
@@ -76,6 +77,18 @@ def quick_help(words: list[str]) -> str | None:
         usage = f"usage: mmrl {command} [--config FILE_OR_RECIPE] [options]"
         return "\n\n".join([usage, COMMANDS[command], _OPTIONS.format(command=command), _recipes()])
     return None
+
+
+def parser_of(tool: str, examples: str, usage: str | None = None) -> ArgumentParser:
+    """A tool's parser, to which it adds its options."""
+    return ArgumentParser(
+        f"mmrl {tool}",
+        usage and f"mmrl {tool} {usage}",
+        TOOLS[tool],
+        examples,
+        formatter_class=RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
 
 
 def reject_unknown(tool: str, words: list[str], known: Iterable[str], stray: str) -> None:

@@ -4,13 +4,13 @@ import json
 import math
 import re
 import sys
-from argparse import ArgumentError, ArgumentParser, Namespace, RawDescriptionHelpFormatter
+from argparse import ArgumentError, Namespace
 from collections.abc import Iterator
 from contextlib import redirect_stdout
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from mmrl.cli.help import TOOLS
+from mmrl.cli.help import parser_of
 from mmrl.utils.errors import ConfigError, require
 
 if TYPE_CHECKING:
@@ -50,14 +50,7 @@ def run(words: list[str]) -> None:
 
 
 def _parse(words: list[str]) -> tuple[Namespace, list[str]]:
-    parser = ArgumentParser(
-        "mmrl plan",
-        usage="mmrl plan --config FILE_OR_RECIPE [options of fit] [options]",
-        description=TOOLS["plan"],
-        epilog=_EXAMPLES,
-        formatter_class=RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
+    parser = parser_of("plan", _EXAMPLES, "--config FILE_OR_RECIPE [options of fit] [options]")
     add = parser.add_argument
     add("--gpu_gib", type=float, default=80, metavar="N", help="the memory of each GPU (default: 80)")
     add("--media_size", default="1920x1080", metavar="WxH", help="of images or frames, or none (default: 1920x1080)")

@@ -21,7 +21,7 @@ class MonteCarloCredit(ReplacingCredit):
         branches: Continuations from each point.
     """
 
-    traits: Traits = ("continues_completions", "samples_after_rewards", "makes_own_reward")
+    traits: Traits = ("single_turn", "samples_after_rewards", "makes_own_reward")
 
     def __init__(self, points: int = 3, branches: int = 4) -> None:
         at_least_one(points=points, branches=branches)

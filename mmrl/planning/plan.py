@@ -14,6 +14,7 @@ from mmrl.planning.step import simulate_step
 from mmrl.planning.teachers import with_views
 from mmrl.planning.workload import Workload, unlike
 from mmrl.policy.paths.choice import layer_types
+from mmrl.records.part import traits_of
 from mmrl.records.prompt import Prompt, PromptBatch
 from mmrl.samplers import NativeSampler, Sampler, VLLMSampler, VLLMServerSampler
 from mmrl.sources import Sampled
@@ -131,5 +132,7 @@ def _not_run(module: TrainingModule, sampling: str | None) -> Iterator[str]:
         yield "The teacher's server: neither its memory nor its work is counted."
     if any(each.hint for each in members):
         yield "The teacher's hint: it is taken to be as long as --text_tokens, and any sibling."
+    if any("samples_after_rewards" in traits_of(rule) for rule in module.credit):
+        yield "Branches: each point is counted as a prompt of its own, which takes more than a shared prefix does."
     if module.dynamic_sampling:
         yield "Dynamic sampling: one round is counted."

@@ -11,7 +11,6 @@ Trait = Literal[
     "adds_reward",
     "assumes_token_mean",
     "assumes_z_score",
-    "continues_completions",
     "corrects_sampler",
     "decodes_natively",
     "drops_truncated",

@@ -102,16 +102,9 @@ def grow_trees(policy: Policy, prompts: Sequence[Prompt], sampling: Sampling, fo
         if not growing or length + 1 == sampling.max_new_tokens:
             break
         if forks:
-            _copy_rows(decoder, *upload(torch.tensor(forks).T, device))
+            decoder.cache.fork(*upload(torch.tensor(forks).T, device))
         if growing != before:
             decoder.keep(torch.tensor([number * size + slot for number in growing for slot in range(size)]))
         tokens = upload(torch.tensor([t.ids[-1] if t else 0 for n in growing for t in trees[n].slots]), device)
         logits, _ = decoder.feed(tokens, torch.ones_like(tokens, dtype=torch.bool))
     return trees
-
-
-def _copy_rows(decoder: PackedDecoder, sources: torch.Tensor, targets: torch.Tensor) -> None:
-    for *_, keys, values in decoder.cache.layers:
-        for slots in (keys, values):
-            rows = slots.unflatten(1, (-1, decoder.cache.max_new_tokens))
-            rows[:, targets] = rows[:, sources]

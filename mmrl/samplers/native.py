@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 import torch
 from jaxtyping import Float, Int
@@ -153,6 +153,16 @@ class NativeSampler(Sampler):
                     rests |= grow(policy, own, sampling, most, self._choose, way)
         rows = range(sum(branch.count for branch in branches))
         return branched(policy, branches, sampling, [rests.get(row, Turn([], [])) for row in rows])
+
+    def _batches(
+        self, models: Sequence[Policy], prompts: Sequence[Prompt], sampling: Sampling
+    ) -> Iterator[Sequence[Prompt]]:
+        """For a source that decodes by itself: the prompts, in batches that all these models can hold at once."""
+        with ExitStack() as ready:
+            for model in models:
+                ready.enter_context(_decoding(model))
+            size = max(1, min(self._prompts_per_batch(model, prompts, sampling) for model in models) // len(models))
+            yield from (prompts[start : start + size] for start in range(0, len(prompts), size))
 
     def _steps_rows_apart(self, policy: Policy) -> bool:
         """The other paths' caches take no row apart from the rest, and a subclass may have changed the sampling."""

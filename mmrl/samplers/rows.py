@@ -31,7 +31,7 @@ def rollouts_of(
     ids, ends = [row.ids for row in rows], policy.vocabulary.eos_ids.tolist()
     logp, entropies = padded([row.logp for row in rows], torch.float32), [row.entropy for row in rows]
     require_finite(bool(logp.isfinite().all()))
-    usual = {
+    usual: dict[str, Any] = {
         "group": torch.arange(len(prompts)).repeat_interleave(sampling.group_size),
         "truncated": torch.tensor([row[-1] not in ends for row in ids]),
         # Only the policy itself gives entropies, and so only then are the log-probs the trainer's.

@@ -6,7 +6,6 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-from mmrl.records.part import Traits
 from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Rollouts
 from mmrl.samplers.rows import rollouts_of
@@ -38,7 +37,7 @@ class SampleAhead(Source):
     def __init__(self, staleness: int = 1) -> None:
         require(staleness in (0, 1), f"staleness must be 0 or 1, got {staleness}.")
         self.staleness = staleness
-        self.traits: Traits = ("samples_ahead",) * staleness
+        self.traits = ("samples_ahead",) if staleness else ()
         self._ranks = Ranks()
         self._flight: _Flight | None = None
         # From a checkpoint, by each prompt's seed: the weights' version, and each completion's ids and log-probs.

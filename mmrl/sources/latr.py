@@ -11,7 +11,6 @@ from mmrl.records.part import Run, Traits
 from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Rollouts
 from mmrl.samplers import NativeSampler
-from mmrl.samplers.batches import decode_batches
 from mmrl.samplers.branches import Branch
 from mmrl.samplers.lookahead import Forking, grow_trees
 from mmrl.sources.base import Draw, Source
@@ -95,5 +94,5 @@ class LATR(Wrapper):
         forking = Forking(self.min_probability, self.max_gap, self.windows, self.min_distance, ends, is_maths)
         longest = min(self.max_tokens, draw.sampling.max_new_tokens)
         sampling = replace(draw.sampling, group_size=count, max_new_tokens=longest)
-        batches = decode_batches(sampler, [policy], prompts, sampling)
+        batches = sampler._batches([policy], prompts, sampling)
         return [tree.branches for batch in batches for tree in grow_trees(policy, batch, sampling, forking)]

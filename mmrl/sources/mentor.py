@@ -12,7 +12,6 @@ from mmrl.records.part import Traits
 from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Rollouts
 from mmrl.samplers import NativeSampler
-from mmrl.samplers.batches import decode_batches
 from mmrl.samplers.mixture import Guide, MixedBatch
 from mmrl.samplers.rows import rollouts_of
 from mmrl.samplers.turns import Turn
@@ -94,7 +93,7 @@ class MENTOR(Wrapper):
         policy, sampler, sampling = draw._host.policy, draw._host.sampler, draw._settings(self.count, seed=2)
         assert isinstance(sampler, NativeSampler)
         rows = []
-        for batch in decode_batches(sampler, [policy, guide.model], prompts, sampling):
+        for batch in sampler._batches([policy, guide.model], prompts, sampling):
             found = MixedBatch(policy, batch, sampling, sampler._choose, guide, self._full_at).run()
             columns = (found["ids"], found["logp"], found["mask"].sum(dim=1))
             rows += [Turn(ids[:n], logp[:n]) for ids, logp, n in zip(*(c.tolist() for c in columns), strict=True)]

@@ -127,7 +127,6 @@ def _of_sources(loop: TrainingLoop, packed: bool) -> list[tuple[Trait, bool, str
     unrouted = "cannot keep the experts that the sampler chose. Set --model.sampler.replay_routing false."
     return [
         ("single_turn", not loop.environments, one_turn),
-        ("continues_completions", not loop.environments, one_turn),
         ("single_turn", not routed, unrouted),
         ("samples_ahead", not routed, unrouted),
         (

@@ -78,6 +78,13 @@ class KVCache:
                 completions * self.max_new_tokens, torch.ones_like(completions), self.max_new_tokens, self.device
             )
 
+    def fork(self, sources: Int[Tensor, "fork"], targets: Int[Tensor, "fork"]) -> None:
+        """Give some completions the past of others, of the same prompts."""
+        for *_, keys, values in self.layers:
+            for slots in (keys, values):
+                rows = slots.unflatten(1, (-1, self.max_new_tokens))
+                rows[:, targets] = rows[:, sources]
+
     def advance(self, live: Bool[Tensor, "row"]) -> list[LayerCache]:
         """Make room for one more token in each row, and give each layer its layout. Rows not live get garbage."""
         self.fed += 1
