@@ -1,6 +1,6 @@
 """A module outside a run: it samples, branches and judges, on one device."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -58,6 +58,7 @@ class Bench:
 
     Attributes:
         sampled: The tokens that ``group`` and ``branch`` have sampled.
+        on_sampled: Called after each batch of branches, of which a long completion has many.
     """
 
     def __init__(self, module: GRPO, rules: Mapping[str, TokenCredit], seed: int) -> None:
@@ -68,6 +69,7 @@ class Bench:
         self.taught = any(isinstance(signal, TeacherLogp) for signal in self.signals)
         self.preparer = module.teachers.preparer(module.preparer) if self.taught else module.preparer
         self.sampled = 0
+        self.on_sampled: Callable[[], object] = lambda: None
 
     @contextmanager
     def serving(self) -> Iterator[None]:
@@ -118,6 +120,7 @@ class Bench:
     def branch(self, branches: Sequence[Branch]) -> Rollouts:
         found = self.module.sampler.branch(self.module.policy, branches, self.sampling)
         self.sampled += int(found.sampled.sum())
+        self.on_sampled()
         return found
 
     def judge(self, rollouts: Rollouts) -> Float[Tensor, "batch"]:

@@ -17,7 +17,7 @@ class Group:
     """What was sampled for a record.
 
     Attributes:
-        prompt: A hash of the prompt and the answer.
+        prompt: A hash of the prompt, the answer and the audit's settings.
         ids: Of each completion.
         accuracy: Of each completion, or NaN.
         values: For each completion that is done, in order: the two estimates of its values.
@@ -40,6 +40,7 @@ class Folder:
         if (stored := self._read("settings.json")) is None:
             taken = path is not None and path.is_dir() and any(not each.name.startswith(".") for each in path.iterdir())
             require(not taken, f"{path} holds files, and is no audit's folder. Give --out a new or empty one.")
+            self._store("settings.json", settings)  # at once, so that another audit cannot start here too
             return
         for name, value in json.loads(json.dumps(settings)).items():
             require(
@@ -59,8 +60,10 @@ class Folder:
         return Group(**stored)
 
     def keep(self, number: int, group: Group) -> None:
-        for name, content in (("settings.json", self.settings), (f"records/{number}.json", asdict(group))):
-            self.write(name, json.dumps({"format_version": FORMAT_VERSION, **content}) + "\n")
+        self._store(f"records/{number}.json", asdict(group))
+
+    def _store(self, name: str, content: dict[str, Any]) -> None:
+        self.write(name, json.dumps({"format_version": FORMAT_VERSION, **content}) + "\n")
 
     def write(self, name: str, text: str) -> None:
         try:
@@ -76,6 +79,8 @@ class Folder:
             content = dict(json.loads(file.read_bytes()))
             version = int(content.pop("format_version"))
         except (KeyError, OSError, TypeError, ValueError) as error:
-            raise ConfigError(f"{file} is not as an audit wrote it ({brief(error)}). {_ELSEWHERE}") from error
+            raise ConfigError(
+                f"{file} is not as an audit wrote it ({brief(error)}). Give --out a new or empty folder."
+            ) from error
         check_format(version, str(file))
         return content

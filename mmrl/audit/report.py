@@ -43,6 +43,7 @@ class Report:
         completions: Those that were branched.
         records: How many had a group sampled.
         tied: How many of those groups tied, and so have no credit to give.
+        unjudged: And how many got no verdict from the rewards.
         sampled_tokens: What the groups and the branches took.
         stopped: "budget" or "interrupted", if it ended before its last record.
     """
@@ -54,14 +55,15 @@ class Report:
     completions: list[Shown] = field(default_factory=list)
     records: int = 0
     tied: int = 0
+    unjudged: int = 0
     sampled_tokens: int = 0
     stopped: str | None = None
 
     @cached_property
     def scores(self) -> dict[str, Agreement]:
-        """By rule, from the highest rank correlation down."""
+        """By rule, from the highest share down."""
         found = {name: self._of(name) for name in self.rules if self.completions}
-        return dict(sorted(found.items(), key=lambda item: -item[1].rank_correlation.value))
+        return dict(sorted(found.items(), key=lambda item: -item[1].top_fifth_share.value))
 
     def _of(self, rule: str) -> Agreement:
         return agreement(self.completions, lambda each: each.claimed[rule])
@@ -79,7 +81,7 @@ class Report:
         }
 
     def as_json(self) -> dict[str, Any]:
-        counts = ("model_name", "settings", "records", "tied", "sampled_tokens", "stopped", "left_out")
+        counts = ("model_name", "settings", "records", "tied", "unjudged", "sampled_tokens", "stopped", "left_out")
         return {
             "format_version": FORMAT_VERSION,
             **{name: getattr(self, name) for name in counts},
@@ -107,7 +109,7 @@ class Report:
         """The ceiling, and then the rules that tell tokens apart among the other baselines."""
         rows = [(_BASELINES[name], each) for name, each in self.baselines.items()]
         rows += [(name, each) for name, each in self.scores.items() if name not in self._even]
-        return dict(rows[:1] + sorted(rows[1:], key=lambda row: -row[1].rank_correlation.value))
+        return dict(rows[:1] + sorted(rows[1:], key=lambda row: -row[1].top_fifth_share.value))
 
     def _notes(self) -> Iterator[str]:
         records = len({each.record for each in self.completions})
@@ -119,8 +121,10 @@ class Report:
             yield "The budget is spent. Run it again with a larger --budget to go on."
         elif self.stopped:
             yield "It was interrupted. Run the same command to go on."
-        elif not self.completions:
+        elif self.tied == self.records:
             yield "Every group tied, so no token has credit. Use records that the model gets right only at times."
+        if self.unjudged:
+            yield f"No reward judged {self.unjudged} of the records. Check their answers with `mmrl check --config`."
         if 0 < records < 10:
             yield "Intervals over fewer than 10 records are rough. Raise --records."
         if self._even:

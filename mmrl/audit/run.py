@@ -1,9 +1,10 @@
 """An audit from its first record to its report."""
 
 import json
+import math
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -19,9 +20,11 @@ from mmrl.audit.report import Report, Shown
 from mmrl.audit.rules import Rules, choose_rules
 from mmrl.audit.truth import token_values
 from mmrl.datamodules import ImageDataModule
+from mmrl.datamodules.mixing import Mixture
 from mmrl.modules import GRPO
 from mmrl.pages.tokens import token_texts
 from mmrl.records.prompt import Prompt
+from mmrl.records.sample import Sample
 from mmrl.utils.errors import RecordError, at_least_one, require
 from mmrl.utils.seeds import derive_seed, generator
 
@@ -64,12 +67,12 @@ def audit(
         settings = {"seed": seed, "completions": completions, "branches": branches, **bench.settings()}
         folder = Folder(None if out is None else Path(out), settings)
         report = Report(module.model_name, settings, list(rules), left_out)
-        total = min(records, len(data.samples["train"]))
+        total = min(records, len(_records(data)))
         try:
             with tqdm(total=total, desc="Audit", unit="record", disable=not progress) as bar:
+                bench.on_sampled = lambda: bar.set_postfix(completions=len(report.completions), tokens=bench.sampled)
                 for number, prompt in enumerate(islice(_prompts(data, bench, seed), records)):
                     for _ in _steps(number, prompt, bench, folder, report):
-                        bar.set_postfix(completions=len(report.completions), tokens=f"{report.sampled_tokens:,}")
                         if budget and report.sampled_tokens >= budget:
                             report.stopped = "budget"
                             break
@@ -84,8 +87,14 @@ def audit(
     return report
 
 
+def _records(data: ImageDataModule) -> Sequence[Sample]:
+    """Each once. A mixture's repeats would narrow the intervals."""
+    samples = data.samples["train"]
+    return samples.unweighted() if isinstance(samples, Mixture) else samples
+
+
 def _prompts(data: ImageDataModule, bench: Bench, seed: int) -> Iterator[Prompt]:
-    dataset = data._dataset(data.samples["train"], bench.preparer)
+    dataset = data._dataset(_records(data), bench.preparer)
     for index in torch.randperm(len(dataset), generator=generator(seed, "audit records")).tolist():
         if isinstance(prompt := dataset[index], Prompt):
             yield prompt
@@ -100,14 +109,15 @@ def _steps(number: int, prompt: Prompt, bench: Bench, folder: Folder, report: Re
     """Add a record to the report. It yields before each piece of sampling, even one that the folder has already."""
     yield
     sample, settings, rollouts = prompt.sample, report.settings, None
-    digest = derive_seed(prompt.seed, prompt.ids.numpy().tobytes(), repr(sample.answer))
+    digest = derive_seed(prompt.seed, prompt.ids.numpy().tobytes(), repr((sample.answer, sample.options, settings)))
     if (group := folder.group(number, digest, sample.where)) is None:
         rollouts = bench.judged(prompt, ids := bench.group(prompt))
         folder.keep(number, group := Group(digest, ids, rollouts.reward.tolist()))
     directions = UnscaledAdvantage()(torch.tensor(group.accuracy), torch.zeros(len(group.ids), dtype=torch.long)).sign()
     rows = directions.nonzero()[: settings["completions"], 0].tolist()
     report.records += 1
-    report.tied += not rows
+    report.unjudged += (unjudged := all(map(math.isnan, group.accuracy)))
+    report.tied += not (rows or unjudged)
     report.sampled_tokens += sum(map(len, group.ids))
     claims = bench.claims(rollouts or bench.judged(prompt, group.ids), group.accuracy) if rows else {}
     for place, row in enumerate(rows):

@@ -15,7 +15,7 @@ from mmrl.utils.errors import ConfigError, at_least_one, require, suggestion
 _EXAMPLES = """\
 examples:
   mmrl audit --config quickstart
-  mmrl audit --config run.yaml --model.model_name runs/version_0/checkpoints/last.ckpt --budget 5000000
+  mmrl audit --config run.yaml --model.model_name runs/version_0/checkpoints/last.ckpt --out trained
   mmrl audit --config run.yaml --credit PEPOCredit '{class_path: VPPOCredit, init_args: {exact_kl: true}}' --json
 
 It takes the options of `mmrl fit`, and runs on one device. The same command resumes an audit that was stopped."""

@@ -30,8 +30,8 @@ from mmrl.scaling.checkpoints import use_checkpoint_files
 from mmrl.scaling.randomness import random_states, set_random_states
 from mmrl.scaling.ranks import Ranks
 from mmrl.scaling.strategy import FSDP, timeout_of
+from mmrl.training.batches import Batch
 from mmrl.training.checks import check_strategy
-from mmrl.training.collect import Batch
 from mmrl.training.evaluate import Evaluator
 from mmrl.training.precision import WEIGHT_DTYPES, float32_by_default
 from mmrl.utils.errors import at_least_one, not_negative, require

@@ -14,7 +14,7 @@ from mmrl.preference.loss import DPOLoss
 from mmrl.preference.pairs import BestAndWorst, Paired, PairMean
 from mmrl.records.rollouts import Rollouts
 from mmrl.sources import Sampled
-from mmrl.training.collect import Batch
+from mmrl.training.batches import Batch
 from mmrl.training.measure import running
 from mmrl.training.precision import float32_by_default
 from mmrl.utils.errors import require

@@ -17,7 +17,7 @@ from mmrl.records.prompt import Prompt
 from mmrl.records.sample import Sample
 from mmrl.scaling.lockstep import in_lockstep
 from mmrl.sources import Recorded
-from mmrl.training.collect import Batch
+from mmrl.training.batches import Batch
 from mmrl.training.precision import float32_by_default
 from mmrl.utils.errors import RecordError, require
 

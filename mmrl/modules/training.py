@@ -24,9 +24,10 @@ from mmrl.signals.builtin import resolve
 from mmrl.sources import Source
 from mmrl.teachers import Teacher
 from mmrl.teachers.roster import Roster
+from mmrl.training.batches import Batch, prompts_of
 from mmrl.training.checkpoint_state import describe, load_states, states_of, with_settings
 from mmrl.training.checks import check_parts, check_trainer_options, count_updates
-from mmrl.training.collect import Batch, Collector, prompts_of
+from mmrl.training.collect import Collector
 from mmrl.training.dynamic_sampling import GroupPool
 from mmrl.training.measure import Measurer
 from mmrl.training.monitors import share_step_axis

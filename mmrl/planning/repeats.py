@@ -21,15 +21,11 @@ class Repeats:
     Args:
         ledger: Where costs are counted.
         last_differs: Whether an update's last micro-batch does more than the others, as when gradients are all-reduced.
-
-    Attributes:
-        skipped: How many times work was counted and not run.
     """
 
     def __init__(self, ledger: Ledger, last_differs: bool) -> None:
         self.ledger = ledger
         self.last_differs = last_differs
-        self.skipped = 0
         self._costs: dict[Hashable, Cost] = {}
         self._features: dict[Hashable, list[tuple[torch.Size, torch.dtype]]] = {}
         self._update: Hashable = None
@@ -41,7 +37,6 @@ class Repeats:
         ledger, held = self.ledger, self.ledger.held
         with ledger.apart() as cost:
             result = instead() if key in self._costs else work()
-        self.skipped += key in self._costs
         ledger.cost.add(self._costs.setdefault(key, replace(cost, peak=cost.peak - held)), held)
         return result
 

@@ -15,7 +15,7 @@ from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Sampling
 from mmrl.samplers.branches import Branch
 from mmrl.samplers.decode_batch import TOKENS_BETWEEN_SYNCS, Choice
-from mmrl.samplers.turn_batch import SteppedRows
+from mmrl.samplers.stepped_rows import SteppedRows
 from mmrl.samplers.turns import Turn
 from mmrl.utils.devices import upload
 from mmrl.utils.seeds import generator

@@ -14,10 +14,11 @@ from mmrl.policy.speedups.decode_linear import patched_linears
 from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Rollouts, Sampling
 from mmrl.samplers.base import Sampler, SamplerRun
-from mmrl.samplers.branch_batch import Tree, batches_of, grow, slots_of, trees_of
+from mmrl.samplers.branch_batch import Tree, batches_of, grow, trees_of
 from mmrl.samplers.branches import Branch, branched
-from mmrl.samplers.decode_batch import BYTES_PER_LOGIT, DecodeBatch
+from mmrl.samplers.decode_batch import DecodeBatch
 from mmrl.samplers.decode_check import fastest_way
+from mmrl.samplers.footprint import bytes_for_branches, bytes_per_prompt
 from mmrl.samplers.routes import check_replay
 from mmrl.samplers.rows import require_finite
 from mmrl.samplers.turn_batch import TurnBatch
@@ -30,8 +31,6 @@ from mmrl.utils.errors import require
 # The shares of free memory that a decode batch may take, and that a sharded model's gathered weights may.
 _FOR_A_BATCH, _FOR_THE_WEIGHTS = 0.7, 0.5
 _ROWS_IF_MEMORY_IS_UNKNOWN = 128
-# An allowance for a padded prefill: one layer's activations for each hidden value, and masks for each pair of tokens.
-_PREFILL_BYTES, _MASK_BYTES = 96, 6
 # Sampling first picks a block of this many tokens, since a cumsum over the whole vocabulary is slow on a GPU.
 _BLOCK = 512
 
@@ -172,9 +171,8 @@ class NativeSampler(Sampler):
         free = free_memory(policy.device)
         if self.max_answers or free is None:
             return self.max_answers or _ROWS_IF_MEMORY_IS_UNKNOWN
-        prompt, shared, own = slots_of(trees)
-        slot, logits = _bytes_per_slot(policy), policy.model.get_output_embeddings().out_features * BYTES_PER_LOGIT
-        return max(1, int(_FOR_A_BATCH * free - prompt * slot) // ((shared + own) * slot + logits))
+        least, per_row = bytes_for_branches(policy, trees)
+        return max(1, int(_FOR_A_BATCH * free - least) // per_row)
 
     def _prompts_per_batch(self, policy: Policy, prompts: Sequence[Prompt], sampling: Sampling) -> int:
         if policy.path_name == "plain":
@@ -182,7 +180,7 @@ class NativeSampler(Sampler):
         free = free_memory(policy.device)
         if self.max_answers or free is None:
             return max(1, (self.max_answers or _ROWS_IF_MEMORY_IS_UNKNOWN) // sampling.group_size)
-        fitting = max(1, int(_FOR_A_BATCH * free) // _bytes_per_prompt(policy, max(map(len, prompts)), sampling))
+        fitting = max(1, int(_FOR_A_BATCH * free) // bytes_per_prompt(policy, max(map(len, prompts)), sampling))
         return math.ceil(len(prompts) / math.ceil(len(prompts) / fitting))  # batches of one size
 
     def _choose(self, logp: Float[Tensor, "live vocabulary"], uniform: Float[Tensor, "live"]) -> Int[Tensor, "live"]:
@@ -203,34 +201,6 @@ class NativeSampler(Sampler):
 
 def _decoding(policy: Policy) -> AbstractContextManager[None]:
     return patched_linears(policy.model, policy.device) if policy.options.speedups.decode_linear else nullcontext()
-
-
-def _key_widths(policy: Policy) -> list[int]:
-    """Of each layer that has attention."""
-    layers = policy.model.get_decoder().layers
-    return [layer.self_attn.k_proj.out_features for layer in layers if hasattr(layer, "self_attn")]
-
-
-def _bytes_per_slot(policy: Policy) -> int:
-    return 2 * sum(_key_widths(policy)) * policy.compute_dtype.itemsize
-
-
-def _bytes_per_prompt(policy: Policy, length: int, sampling: Sampling) -> int:
-    """The memory that decoding takes for one prompt's group."""
-    layers, head = policy.model.get_decoder().layers, policy.model.get_output_embeddings()
-    keys, slot = _key_widths(policy), _bytes_per_slot(policy)
-    row = sampling.max_new_tokens * slot + head.out_features * BYTES_PER_LOGIT
-    if policy.path.shares_prefix:
-        return length * slot + sampling.group_size * (row + sampling.observation_tokens * slot)
-    # Each row has its own copy of the prompt's keys, and of each recurrent layer's float32 state.
-    text = policy.model.config.get_text_config()
-    state = math.prod(
-        getattr(text, f"linear_{size}", 0) for size in ("num_value_heads", "key_head_dim", "value_head_dim")
-    )
-    row += length * slot + 4 * state * (len(layers) - len(keys))
-    # Under a mask, transformers repeats one layer's keys and values for each head.
-    row += (length + sampling.max_new_tokens) * 4 * head.in_features * policy.compute_dtype.itemsize
-    return sampling.group_size * row + length * (head.in_features * _PREFILL_BYTES + length * _MASK_BYTES)
 
 
 def _invert(

@@ -20,12 +20,13 @@ def prefix_values(
     """The expected score at each cut of a completion, and last its own.
 
     A branch that followed the completion up to the next cut counts as that cut's value, in place of its own score.
-    That adds no bias, and takes all the noise out of a token that the model was sure of. A NaN score is left out.
+    That adds no bias, and takes all the noise out of a token that the model was sure of. A branch with a NaN
+    score counts as the mean of the others that did not follow.
     """
     values = [outcome]
     for own, same in zip(scores.double().flip(0), followed.flip(0), strict=True):
-        step = float((own - values[-1]).where(~same, 0).nanmean().nan_to_num())
-        values.append(values[-1] + step)
+        step = (own - values[-1])[~same].nanmean().nan_to_num() * (~same).double().mean()
+        values.append(values[-1] + float(step))
     return torch.tensor(values[::-1], dtype=torch.float64)
 
 

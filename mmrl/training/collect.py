@@ -1,61 +1,27 @@
 """The first stages of a step: from a batch to this rank's completions, with their rewards and advantages."""
 
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import cast
 
 import torch
 from jaxtyping import Float
-from PIL.Image import Image
 from torch import Tensor
 
 from mmrl.bonuses import Bonus
-from mmrl.policy.preparer import Preparer
-from mmrl.records.clip import Clip
-from mmrl.records.prompt import Prompt, PromptBatch
+from mmrl.records.prompt import Prompt
 from mmrl.records.rollouts import Rollouts
-from mmrl.records.sample import Sample
 from mmrl.scaling.lockstep import in_lockstep
 from mmrl.signals import Signal
-from mmrl.sources import Draw, SampleAhead, Sampled
+from mmrl.sources import Branch, Draw, SampleAhead, Sampled
 from mmrl.training.ahead import Ahead
+from mmrl.training.batches import Batch
 from mmrl.training.loop import Loop, TrainingLoop
 from mmrl.training.metrics import tally_completions, tally_kinds, tally_lengths, tally_ties
 from mmrl.training.unrewarded import RewardWatch
-from mmrl.utils.errors import ConfigError, RecordError, require
+from mmrl.utils.errors import RecordError, require
 from mmrl.utils.seeds import derive_seed
-from mmrl.utils.tally import Tally
-
-Batch = PromptBatch | Sequence[Sample]
-
-
-def prompts_of(loop: Loop, batch: Batch, tally: Tally, stage: str, warned: set[str]) -> list[Prompt]:
-    """The batch's prompts. A loader worker's error stops all ranks here, or is counted if its record may be skipped."""
-    with loop.ranks.together():
-        if not isinstance(batch, PromptBatch):
-            preparer = cast(TrainingLoop, loop).train_preparer if stage == "train" else loop.preparer
-            return [_prepare(preparer, sample) for sample in batch]
-        if batch.errors and not batch.skip_bad:
-            raise batch.errors[0]
-    if batch.skip_bad:
-        tally.total(f"{stage}/skipped_records", len(batch.errors))
-    for error in {str(error) for error in batch.errors} - warned:
-        warned.add(error)
-        warnings.warn(f"Skipped {error}", stacklevel=1)
-    return batch.prompts
-
-
-def _prepare(preparer: Preparer, sample: Sample) -> Prompt:
-    if not isinstance(sample, Sample):
-        raise ConfigError("A batch must be a list of mmrl.Sample. Give your DataLoader collate_fn=list.")
-    if not all(isinstance(item, Image | Clip) for item in (*sample.images, *sample.videos)):
-        raise RecordError(
-            f"{sample.where}: its media are not loaded. Give PIL images and Clips, or use an mmrl DataModule."
-        )
-    return preparer(sample, sample.images, sample.videos)
 
 
 def score(loop: Loop, rollouts: Rollouts) -> Rollouts:
@@ -134,6 +100,12 @@ class Collector:
         def sample_again(prompts: Sequence[Prompt], group_size: int) -> Rollouts:
             return score(loop, loop.generate(prompts, replace(draw.sampling, group_size=group_size)))
 
+        def continued(branches: Sequence[Branch]) -> Rollouts:
+            """Every rank calls it once for a signal."""
+            found = draw.branch(branches)
+            loop.ranks.finish_passes()
+            return draw.reward(found)
+
         with loop.tally.timing("reward", loop.device):
             loop.mark_progress(own := draw.reward(own))
             for bonus in loop.bonuses:
@@ -143,7 +115,7 @@ class Collector:
             if hasattr(signal, "from_branches"):
                 with loop.tally.timing("signals", loop.device):
                     self._set_advantage(own)
-                    own.signals[name] = signal.from_branches(own, lambda branches: draw.reward(draw.branch(branches)))
+                    own.signals[name] = signal.from_branches(own, continued)
         return own
 
     def start_next(self, batch: Batch, index: int) -> None:

@@ -10,7 +10,7 @@ from mmrl.rewards.auto import voted_answer
 from mmrl.rewards.base import Completion
 from mmrl.rewards.runtime.completions import prefill_of, reply_of, restore_tags
 from mmrl.rewards.scoring import RewardSet
-from mmrl.training.collect import Batch, prompts_of
+from mmrl.training.batches import Batch, prompts_of
 from mmrl.training.loop import Loop
 from mmrl.training.metrics import tally_episodes
 from mmrl.training.scores import Outcome, Scores, score_table

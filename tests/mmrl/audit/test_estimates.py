@@ -55,7 +55,7 @@ def test_true_credit_ranks_first_and_random_credit_scores_nothing(toy):
 def test_a_branch_that_follows_the_completion_counts_as_the_next_value():
     scores = torch.tensor([[0.0, 0, 1, 0], [0, 0, 0, 0], [0, 1, 0, torch.nan]])
     followed = torch.tensor([[1, 1, 0, 0], [1, 1, 1, 1], [0, 0, 1, 0]]).bool()
-    assert prefix_values(scores, followed, 1.0).tolist() == pytest.approx([(4 / 3 + 1) / 4, 2 / 3, 2 / 3, 1])
+    assert prefix_values(scores, followed, 1.0).tolist() == pytest.approx([(2 * 5 / 8 + 1) / 4, 5 / 8, 5 / 8, 1])
 
 
 def of_steps(record, direction, steps, claimed, noise=0.0):

@@ -10,7 +10,7 @@ from mmrl.datamodules import ImageDataModule
 from mmrl import GRPO, SFT, Teacher
 from mmrl.audit import audit
 from mmrl.cli import main
-from mmrl.credit import PositionCredit, TEMPOCredit
+from mmrl.credit import EGSPOCredit, MonteCarloCredit, PositionCredit, TEMPOCredit
 from mmrl.distillation import OPDCredit
 from mmrl.rewards import Format, Reward
 from mmrl.utils.errors import ConfigError
@@ -94,6 +94,20 @@ def test_tied_groups_are_not_branched_and_the_report_says_so(tiny, tmp_path):
     assert (report.tied, report.sampled_tokens, report.scores) == (4, 4 * 4 * 5, {})
     assert "Every group tied" in report.as_text()
     assert "Every group tied" in (tmp_path / "audit.html").read_text()
+
+
+def test_records_without_a_verdict_are_not_called_tied(tiny):
+    silent = type("Silent", (Reward,), {"score": lambda *_: None})()
+    text = run(toy_module(tiny("llama"), rewards=[silent]), None).as_text()
+    assert "No reward judged 4 of the records" in text
+    assert "Every group tied" not in text
+
+
+def test_rules_that_sample_or_measure_claim_the_same_of_a_stored_group(module, tmp_path):
+    options = {"credit": [MonteCarloCredit(1, 2), EGSPOCredit()], "records": 2, "completions": 1}
+    first, again = (run(module, tmp_path, **options).as_json() for _ in range(2))
+    assert first["completions"]
+    assert first == again
 
 
 def test_a_rule_may_read_the_configs_teacher(module, tiny):

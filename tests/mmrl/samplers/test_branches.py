@@ -13,6 +13,7 @@ from mmrl.policy.speedups.kernels import Speedups
 from mmrl.records.rollouts import Sampling
 from mmrl.samplers import NativeSampler, Sampler, branch_batch, native
 from mmrl.samplers.branches import Branch
+from mmrl.samplers.decode_batch import BYTES_PER_LOGIT
 from mmrl.scaling.ranks import Ranks
 from mmrl.scaling.sharding import Sharding
 from mmrl.utils.errors import ConfigError
@@ -114,7 +115,8 @@ def test_a_batch_keeps_within_the_free_memory(policy, branches, expected, monkey
     class Measured(branch_batch.BranchBatch):
         def run(self):
             caches = [each for layer in (*self.decoder.own, *self.decoder.shared.layers) for each in layer]
-            held.append(sum(each.nbytes for each in caches) + len(self.tokens) * self.width * native.BYTES_PER_LOGIT)
+            caches += [each for layer in self.decoder.by_source for levels in layer for each in levels]
+            held.append(sum(each.nbytes for each in caches) + len(self.tokens) * self.width * BYTES_PER_LOGIT)
             return super().run()
 
     monkeypatch.setattr(branch_batch, "BranchBatch", Measured)

@@ -39,7 +39,16 @@ from mmrl import (
     Teacher,
     VideoKTR,
 )
-from mmrl.credit import AnchorCredit, DelTACredit, FlowTracerCredit, PGPOCredit, THRCredit, TokenCredit, VERLCredit
+from mmrl.credit import (
+    AnchorCredit,
+    DelTACredit,
+    FlowTracerCredit,
+    MonteCarloCredit,
+    PGPOCredit,
+    THRCredit,
+    TokenCredit,
+    VERLCredit,
+)
 from mmrl.objectives import GSPO, TROLL, RouterLoss, SENTLoss
 from mmrl.policy.routers import find_routers, reading
 from mmrl.records.sample import Response
@@ -304,6 +313,14 @@ VARIANTS = {
         "options": {"group_size": 4, "minibatches": 2, "sampler": NativeSampler(gather_weights=False)},
     },
     "ahead": AHEAD,
+    # All of the first rank's groups tie, so it serves the passes of the second's branches.
+    "branches": {
+        "options": {
+            "credit": MonteCarloCredit(1, 2),
+            "rewards": [TiesOnText()],
+            "sampler": NativeSampler(gather_weights=False),
+        }
+    },
     "stare": {"cls": VideoKTR, "callbacks": rising_stare},
     "combined": {
         "cls": PEPO,

@@ -4,7 +4,9 @@ import torch
 from mmrl import GRPO
 from mmrl.records.rollouts import Sampling
 from mmrl.samplers import VLLMSampler, VLLMServerSampler
-from mmrl.samplers.vllm.base import Reply, _check_reply, _rollouts, sending
+from mmrl.samplers.rows import rollouts_of
+from mmrl.samplers.turns import Turn
+from mmrl.samplers.vllm.base import Reply, _check_reply, sending
 from mmrl.scaling.ranks import Ranks
 from mmrl.utils.errors import ConfigError, MMRLError
 from tests.helpers import (
@@ -88,7 +90,7 @@ def test_completions_become_rollouts(tiny):
     policy = make_policy(tiny())
     end, (a, b) = int(policy.vocabulary.eos_ids[0]), policy.adapter.tokenizer.encode("ab")
     completions = [([a, b, a], [-1, -2, -3]), ([end], [-4]), ([b, b, end], [-5, -6, -7]), ([a, end], [-8, -9])]
-    rollouts = _rollouts(policy, [bare_prompt()] * 2, Sampling(2, 1.0, 3, 0), completions)
+    rollouts = rollouts_of(policy, [bare_prompt()] * 2, Sampling(2, 1.0, 3, 0), [Turn(*each) for each in completions])
     assert rollouts.group.tolist() == [0, 0, 1, 1]
     assert rollouts.texts == ["aba", "", "bb", "a"]
     assert rollouts.lengths.tolist() == [3, 1, 3, 2]
