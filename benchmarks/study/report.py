@@ -3,6 +3,8 @@
 import csv
 import io
 import json
+from collections import defaultdict
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from pathlib import Path
 from statistics import fmean
@@ -63,14 +65,15 @@ def compared(names: list[str], seeds: int) -> dict[str, dict]:
     return {name: results[name] for name in names}
 
 
-def share_on_key_tokens(audit: dict, rule: str | None) -> float:
-    """Of the size of a rule's credit. With no rule, of true credit toward each outcome, in which noise cancels."""
-    on_keys = whole = 0.0
+def share_on_key_tokens(audit: dict, credit: Callable[[dict], np.ndarray]) -> str:
+    """With its 95% interval, from leaving out each record in turn."""
+    by_record = defaultdict(lambda: np.zeros(2))
     for each in audit["completions"]:
-        credit = np.abs(each["claimed"][rule]) if rule else each["direction"] * np.array(each["true_credit"])
-        on_keys += credit[key_tokens([token.strip() for token in each["tokens"]])].sum()
-        whole += credit.sum()
-    return on_keys / whole if whole else np.nan
+        own, keys = credit(each), key_tokens([token.strip() for token in each["tokens"]])
+        by_record[each["id"]] += own[keys].sum(), own.sum()
+    sums = np.array(list(by_record.values()))
+    without, freedom = np.divide(*(sums.sum(axis=0) - sums).T), len(sums) - 1
+    return f"{np.divide(*sums.sum(axis=0)):.2f} ± {t.isf(0.025, freedom) * np.sqrt(freedom * without.var()):.2f}"
 
 
 def _show(title: str, head: list[str], rows: list[list[str]]) -> None:
@@ -87,11 +90,16 @@ def _estimate(each: dict) -> str:
 
 def show_audit(task: str) -> None:
     audit = stages.audit_of(task)
-    keys = {rule: f"{share_on_key_tokens(audit, rule):.2f}" for rule in audit["scores"]}
+    # True credit keeps its sign, toward the outcome, so that the noise of its estimate cancels.
+    true = share_on_key_tokens(audit, lambda each: each["direction"] * np.array(each["true_credit"]))
+    keys = {
+        rule: share_on_key_tokens(audit, lambda each, rule=rule: np.abs(each["claimed"][rule]))
+        for rule in audit["scores"]
+    }
     found = sorted((audit["baselines"] | audit["scores"]).items(), key=lambda row: -row[1]["top_fifth_share"]["value"])
     _show(
         f"Audit of {task}: {len(audit['completions'])} completions, of {audit['records'] - audit['tied']} records that "
-        f"did not tie. The key tokens have {share_on_key_tokens(audit, None):.2f} of the true credit.",
+        f"did not tie. The key tokens have {true} of the true credit.",
         ["Rule", "True credit in its top fifth", "Rank correlation", "Its credit on key tokens"],
         [
             [rule, _estimate(each["top_fifth_share"]), _estimate(each["rank_correlation"]), keys.get(rule, "")]
