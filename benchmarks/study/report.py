@@ -14,10 +14,11 @@ from scipy.stats import t
 from tabulate import tabulate
 
 from mmrl.cli import main
+from mmrl.comparison.intervals import margin
 
 from . import protocol, stages
 from .figure import draw
-from .tasks import COUNT, TASKS, key_tokens
+from .tasks import HABITS, TASKS, habits, key_tokens
 
 
 def whole_seeds(names: list[str]) -> int:
@@ -31,17 +32,20 @@ def _lines(path: Path) -> list[dict]:
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def _read(text: str) -> list[str]:
-    return [text.split()[place] for place in key_tokens(text.split())]
+def _tested(folder: Path) -> list[dict]:
+    lines = (each for each in _lines(folder / "completions.jsonl") if each["split"] == "val")
+    return sorted(lines, key=lambda each: each["id"])
 
 
 def details(folder: Path) -> list[float]:
-    """A run's test accuracy on each task, and the share of digits that it read right."""
-    shown = {each["id"]: _read(each["response"]) for each in _lines(Path(protocol.records("study-val")))}
-    lines = [each for each in _lines(folder / "completions.jsonl") if each["split"] == "val"]
-    right = sum(sum(map(str.__eq__, _read(each["completion"]), shown[each["id"]])) for each in lines)
-    by_task = [fmean(each["correct"] for each in lines if each["id"].startswith(task)) for task in TASKS]
-    return [*by_task, right / (COUNT * len(lines))]
+    """A run's test accuracy on each task, and where each bad habit applies."""
+    responses = {each["id"]: each["response"] for each in _lines(Path(protocol.records("study-val")))}
+    right = defaultdict(list)
+    for each in _tested(folder):
+        task = each["id"].split("-")[0]
+        for name, verdict in [(task, each["correct"]), *habits(TASKS[task], responses[each["id"]], each["completion"])]:
+            right[name].append(verdict)
+    return [fmean(right[name]) for name in (*TASKS, *HABITS)]
 
 
 def _logged(folder: Path) -> dict[str, list[float]]:
@@ -59,7 +63,12 @@ def compared(names: list[str], seeds: int) -> dict[str, dict]:
     found = json.loads(printed.getvalue())
     print(*found["notes"], sep="\n")
     results = {group["name"]: group["scores"]["val"] for group in found["groups"]}
+    rates = {
+        name: np.array([[each["correct"] for each in _tested(folder)] for folder in own], float)
+        for name, own in folders.items()
+    }
     for name, own in folders.items():
+        results[name]["margin_by_seed"] = margin(rates[name] - rates["GRPO"])
         logs = list(map(_logged, own))
         results[name] |= {key: np.mean([each[key] for each in logs], axis=0) for key in logs[0]}
     return {name: results[name] for name in names}
@@ -112,7 +121,7 @@ def show_methods(results: dict[str, dict], seeds: int) -> None:
     # No share of an interval has fewer degrees of freedom than the seeds', so this errs wide.
     wider = t.isf(0.025 / (len(results) - 1), seeds - 1) / t.isf(0.025, seeds - 1)
     before = Path("before/study")
-    rows = [["Before RL", _percent(stages.accuracy(before)), "", "", *map(_percent, details(before))]]
+    rows = [["Before RL", _percent(stages.accuracy(before)), "", "", "", *map(_percent, details(before))]]
     for name, each in results.items():
         gain = each.get("difference")
         rows.append(
@@ -121,6 +130,7 @@ def show_methods(results: dict[str, dict], seeds: int) -> None:
                 f"{_percent(each['mean'])} ± {_percent(each['margin'])}",
                 f"{100 * gain['mean']:+.1f} ± {_percent(gain['margin'])}" if gain else "",
                 "yes" if gain and abs(gain["mean"]) > wider * gain["margin"] else "",
+                f"± {_percent(each['margin_by_seed'])}" if gain else "",
                 *map(_percent, each["details"]),
                 f"{each['train/entropy'][-1]:.3f}",
                 f"{each['seconds'].sum():.1f}",
@@ -128,7 +138,7 @@ def show_methods(results: dict[str, dict], seeds: int) -> None:
         )
     _show(
         f"Test accuracy over {seeds} seeds. A difference counts if it is over {wider:.2f} times its margin.",
-        ["Method", "Accuracy", "From GRPO", "Counts", *TASKS, "Digits read", "Last entropy", "CPU seconds"],
+        ["Method", "Accuracy", "From GRPO", "Counts", "By seed", *TASKS, *HABITS, "Last entropy", "CPU seconds"],
         rows,
     )
 

@@ -6,6 +6,7 @@ built-in digits, by E. Alpaydin and C. Kaynak (UCI Machine Learning Repository, 
 
 import json
 import random
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -37,6 +38,7 @@ _PLACES = ("first", "second", "third", "last")
 _READ = "the {} digit|number|figure|one is|shows|reads|seems {} ."
 _STEP = "now|next|then|and {} {} {} gives|makes|leaves|yields {} ."
 _MISREAD = {7: 1, 9: 4}
+HABITS = ("Reads 7", "Reads 9", "Adds 5")
 _NAME = "name the digit"
 _END = "so|thus|hence|finally the answer is {}"
 
@@ -63,6 +65,16 @@ def worked_answer(task: Task, digits: Sequence[int], stream: random.Random, slip
 def key_tokens(words: Sequence[str]) -> list[int]:
     """Where a completion reads its digits. Later digits follow from these, and no other word needs the picture."""
     return [place for place, word in enumerate(words) if word.isdigit()][:COUNT]
+
+
+def habits(task: Task, response: str, completion: str) -> Iterator[tuple[str, bool]]:
+    """Each time that a completion meets one of HABITS, and whether it gets that right. The response has the digits."""
+    shown, read = ([words[place] for place in key_tokens(words)] for words in (response.split(), completion.split()))
+    for digit, said in zip(shown, read, strict=False):
+        if int(digit) in _MISREAD:
+            yield f"Reads {digit}", said == digit
+    for before, result in re.findall(rf"(\d) {task.joint} 5 \w+ (\d)", completion):
+        yield "Adds 5", int(result) == (task.factor * int(before) + 5) % 10
 
 
 @cache

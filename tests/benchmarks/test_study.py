@@ -57,3 +57,11 @@ def test_slips_are_the_three_habits():
 
     assert digits(0) == "7952" + "796" + "651" + "123" + "3"
     assert digits(1) == "1452" + "145" + "551" + "123" + "3"
+
+
+@pytest.mark.parametrize("name", tasks.TASKS)
+@pytest.mark.parametrize("slips", [0, 1])
+def test_each_habit_is_found_where_it_applies(name, slips):
+    task = tasks.TASKS[name]
+    response, completion = (tasks.worked_answer(task, [7, 9, 5, 2], Random(0), each) for each in (0, slips))
+    assert list(tasks.habits(task, response, completion)) == [(habit, not slips) for habit in tasks.HABITS]
