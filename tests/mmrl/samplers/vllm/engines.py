@@ -34,6 +34,8 @@ def serve(model, dtype, folder):
         --enable-scale-out --worker-extension-cls mmrl.samplers.VLLMWorker
         --logprobs-mode processed_logprobs --no-mm-device-do-normalize
     """.split()
+    if not torch.cuda.is_available():
+        words.append("--no-enable-chunked-prefill")  # a CPU engine dies if it splits a seeded request's prompt
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *words]
     environment = ENVIRONMENT | {"VLLM_SERVER_DEV_MODE": "1", "VLLM_HTTP_MAX_REQUEST_BODY_SIZE": "0"}
     environment["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # one process fewer on a CPU

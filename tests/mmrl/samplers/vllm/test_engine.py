@@ -249,7 +249,7 @@ def test_a_server_is_sent_weights_only_when_it_lacks_them(machine):
             with pytest.raises(MMRLError, match="another run uses it"):
                 sampler(policy, prepare(policy, SAMPLES[:1]), GREEDY)
         complete(sampler, policy)
-        assert sent.call_count == 2
+        assert sent.call_count == 3  # one was the other run's
 
 
 def test_a_server_with_another_size_of_the_model_is_rejected(machine, tiny):
