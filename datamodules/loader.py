@@ -94,8 +94,8 @@ class PromptLoader:
         if self._loader.num_workers and self not in _WITH_WORKERS:
             _WITH_WORKERS.add(self)
             Finalize(None, _close_all, exitpriority=20)  # a child of multiprocessing runs these in place of atexit's
-        source = getattr(self.trainer.lightning_module, "source", None)
-        looks_ahead = self.training and isinstance(source, Source) and source.samples_ahead
+        source = getattr(self.trainer.lightning_module, "source", None) if self.training else None
+        looks_ahead = isinstance(source, Source) and source.samples_ahead
         yield from with_following(self._loader) if looks_ahead else self._loader
 
     def _order(self) -> Int[Tensor, "place"]:

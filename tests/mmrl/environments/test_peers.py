@@ -7,7 +7,7 @@ import pytest
 import torch
 from mmrl.datamodules.check.records import DatasetStats, open_dataset
 from mmrl.datamodules.check.rewards import try_rewards
-from mmrl.datamodules.keep import Keeper
+from mmrl.datamodules.predictions import scored
 
 from mmrl import GRPO, MMRLError
 from mmrl.rewards import FunctionReward
@@ -202,5 +202,5 @@ def test_check_tries_what_it_can_without_an_environment_and_keep_refuses_episode
     for report in (tried("games.py:counted"), tried(FunctionReward(lambda completion: len(completion.episode.turns)))):
         assert (report.tried, report.problems, report.faults()) == (1, [], [])
     assert "timeout: 0" in tried(FunctionReward("games.py:counted")).problems[0]["message"]
-    with pytest.raises(MMRLError, match="cannot keep episodes"):
-        next(Keeper(None, source, Path(), None).records([{"id": "1", "episodes": []}]))
+    with pytest.raises(MMRLError, match="Episodes cannot be read back"):
+        next(scored(None, source, [{"id": "1", "episodes": []}]))
