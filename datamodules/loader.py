@@ -85,16 +85,16 @@ class PromptLoader:
 
     def __iter__(self) -> Iterator[PromptBatch]:
         # A generator runs when its first batch is asked for, by which time Lightning has restored its counts.
-        order, first = self._order(), 0
+        order, first, source = self._order(), 0, None
         if self.training:
             first = self.trainer.fit_loop.epoch_loop.batch_progress.current.ready
+            source = getattr(self.trainer.lightning_module, "source", None)
         offset = self.trainer.global_rank * self.batch_size
         starts = (batch * self.global_size + offset for batch in range(first, len(self)))
         self._batches[:] = [order[start : start + self.batch_size].tolist() for start in starts]
         if self._loader.num_workers and self not in _WITH_WORKERS:
             _WITH_WORKERS.add(self)
             Finalize(None, _close_all, exitpriority=20)  # a child of multiprocessing runs these in place of atexit's
-        source = getattr(self.trainer.lightning_module, "source", None) if self.training else None
         looks_ahead = isinstance(source, Source) and source.samples_ahead
         yield from with_following(self._loader) if looks_ahead else self._loader
 

@@ -6,6 +6,7 @@ import json
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import redirect_stdout
+from functools import cache
 from pathlib import Path
 from statistics import fmean
 
@@ -37,11 +38,15 @@ def _tested(folder: Path) -> list[dict]:
     return sorted(lines, key=lambda each: each["id"])
 
 
-def details(folder: Path) -> list[float]:
+@cache
+def _responses() -> dict[str, str]:
+    return {each["id"]: each["response"] for each in _lines(Path(protocol.records("study-val")))}
+
+
+def details(tested: list[dict]) -> list[float]:
     """A run's test accuracy on each task, and where each bad habit applies."""
-    responses = {each["id"]: each["response"] for each in _lines(Path(protocol.records("study-val")))}
-    right = defaultdict(list)
-    for each in _tested(folder):
+    responses, right = _responses(), defaultdict(list)
+    for each in tested:
         task = each["id"].split("-")[0]
         for name, verdict in [(task, each["correct"]), *habits(TASKS[task], responses[each["id"]], each["completion"])]:
             right[name].append(verdict)
@@ -51,7 +56,7 @@ def details(folder: Path) -> list[float]:
 def _logged(folder: Path) -> dict[str, list[float]]:
     rows = list(csv.DictReader((folder / "metrics.csv").read_text().splitlines()))
     curves = {name: [float(row[name]) for row in rows if row[name]] for name in ("train/reward", "train/entropy")}
-    return curves | {"seconds": json.loads((folder / "seconds.json").read_text()), "details": details(folder)}
+    return curves | {"seconds": json.loads((folder / "seconds.json").read_text())}
 
 
 def compared(names: list[str], seeds: int) -> dict[str, dict]:
@@ -63,12 +68,11 @@ def compared(names: list[str], seeds: int) -> dict[str, dict]:
     found = json.loads(printed.getvalue())
     print(*found["notes"], sep="\n")
     results = {group["name"]: group["scores"]["val"] for group in found["groups"]}
-    rates = {
-        name: np.array([[each["correct"] for each in _tested(folder)] for folder in own], float)
-        for name, own in folders.items()
-    }
+    tested = {name: list(map(_tested, own)) for name, own in folders.items()}
+    rates = {name: np.array([[each["correct"] for each in run] for run in own], float) for name, own in tested.items()}
     for name, own in folders.items():
         results[name]["margin_by_seed"] = margin(rates[name] - rates["GRPO"])
+        results[name]["details"] = np.mean(list(map(details, tested[name])), axis=0)
         logs = list(map(_logged, own))
         results[name] |= {key: np.mean([each[key] for each in logs], axis=0) for key in logs[0]}
     return {name: results[name] for name in names}
@@ -121,7 +125,7 @@ def show_methods(results: dict[str, dict], seeds: int) -> None:
     # No share of an interval has fewer degrees of freedom than the seeds', so this errs wide.
     wider = t.isf(0.025 / (len(results) - 1), seeds - 1) / t.isf(0.025, seeds - 1)
     before = Path("before/study")
-    rows = [["Before RL", _percent(stages.accuracy(before)), "", "", "", *map(_percent, details(before))]]
+    rows = [["Before RL", _percent(stages.accuracy(before)), "", "", "", *map(_percent, details(_tested(before)))]]
     for name, each in results.items():
         gain = each.get("difference")
         rows.append(

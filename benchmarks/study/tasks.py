@@ -28,6 +28,9 @@ class Task:
     factor: int
     joint: str
 
+    def step(self, result: int, digit: int) -> int:
+        return (self.factor * result + digit) % 10
+
 
 TASKS = {
     "sum": Task("image", "add the digits", 1, "plus"),
@@ -57,7 +60,7 @@ def worked_answer(task: Task, digits: Sequence[int], stream: random.Random, slip
     digits = [_MISREAD[digit] if slipped(digit in _MISREAD) else digit for digit in digits]
     lines, result = [_READ.format(*pair) for pair in zip(_PLACES, digits, strict=True)], digits[0]
     for digit in digits[1:]:
-        before, result = result, (task.factor * result + digit + slipped(digit == 5)) % 10
+        before, result = result, task.step(result, digit + slipped(digit == 5))
         lines.append(_STEP.format(before, task.joint, digit, result))
     return " ".join(stream.choice(word.split("|")) for word in " ".join([*lines, _END.format(result)]).split())
 
@@ -74,7 +77,7 @@ def habits(task: Task, response: str, completion: str) -> Iterator[tuple[str, bo
         if int(digit) in _MISREAD:
             yield f"Reads {digit}", said == digit
     for before, result in re.findall(rf"(\d) {task.joint} 5 \w+ (\d)", completion):
-        yield "Adds 5", int(result) == (task.factor * int(before) + 5) % 10
+        yield "Adds 5", int(result) == task.step(int(before), 5)
 
 
 @cache
